@@ -1,0 +1,41 @@
+"""The errors that a user can cause or mend. Each message names the cause, and the mend if any."""
+
+
+class FucinaError(Exception):
+    """The base of every error that fucina raises on purpose."""
+
+
+class InputError(FucinaError, ValueError):
+    """An argument is out of range, or names something that does not exist."""
+
+
+class FormatError(FucinaError):
+    """A file is cut off, damaged, or not what it claims to be."""
+
+
+class UnsupportedError(FucinaError):
+    """The input is sound, but asks for something that fucina cannot compute."""
+
+
+class CapacityError(FucinaError):
+    """The work does not fit in the context, the memory or the disk."""
+
+
+class StorageError(FucinaError):
+    """A file could not be fetched, read or written."""
+
+
+class DeviceError(FucinaError):
+    """A device or its compiler is missing, or failed."""
+
+
+class NumericalError(FucinaError):
+    """A computation gave NaN or infinity."""
+
+
+def format_bytes(count: float) -> str:
+    """Return a size in decimal units, for messages: `1.42 GB`."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.{2 if count < 10 * size else 1}f} {unit}"
+    return f"{count:.0f} bytes"

@@ -1,0 +1,1 @@
+"""Language models: sources, families, compiler, artifacts, kernels, runtime and text."""

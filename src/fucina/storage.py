@@ -1,0 +1,98 @@
+"""Where fucina keeps files, and how it writes them so that a crash leaves no half of one."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fucina.errors import CapacityError, StorageError, format_bytes
+
+_PARTIAL = ".fucina-partial-"
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+
+def cache_dir(name: str) -> Path:
+    """Return the folder for one kind of file that can be made again."""
+    if home := os.environ.get("FUCINA_HOME"):
+        return Path(home).expanduser() / "cache" / name
+    import platformdirs
+
+    return platformdirs.user_cache_path("fucina", appauthor=False) / name
+
+
+def require_disk(path: Path, needed: int) -> None:
+    """Refuse, before any work, a file of `needed` bytes that would not fit at `path`."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    clear_abandoned(path.parent)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise CapacityError(
+            f"{path} needs {format_bytes(needed)}, but its disk has {format_bytes(free)} free. "
+            "Free some space, or choose another place (FUCINA_HOME moves the caches)."
+        )
+
+
+@contextmanager
+def workshop(folder: Path) -> Iterator[Path]:
+    """Yield a private folder inside `folder`, for files on their way to being published.
+
+    Its owner holds a lock that the system drops when the process dies, however it dies. That is
+    how the next writer to `folder` tells abandoned work, which it deletes, from work in progress.
+    """
+    from filelock import FileLock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    clear_abandoned(folder)
+    private = folder / f"{_PARTIAL}{secrets.token_hex(8)}"
+    lock_path = private.with_suffix(".lock")
+    try:
+        with FileLock(lock_path):
+            try:
+                private.mkdir()
+                yield private
+            finally:
+                shutil.rmtree(private, ignore_errors=True)
+    finally:
+        with suppress(OSError):
+            lock_path.unlink()
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Delete what killed writers left in `folder`."""
+    from filelock import FileLock
+
+    # A private folder is made only under its lock, so one with a free lock has lost its owner.
+    for private in folder.glob(f"{_PARTIAL}*/"):
+        if not private.is_dir():
+            continue
+        lock_path = private.with_suffix(".lock")
+        with suppress(OSError):  # filelock's Timeout, for a living owner, is an OSError too
+            with FileLock(lock_path, blocking=False):
+                shutil.rmtree(private)
+            lock_path.unlink()
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary path. The file written there replaces `path` if the block succeeds."""
+    try:
+        with workshop(path.parent) as private:
+            draft = private / "draft"
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        kind = CapacityError if error.errno in _FULL else StorageError
+        raise kind(f"Could not write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a binary file that appears at `path` whole, or not at all."""
+    with atomic_path(path) as draft, draft.open("wb") as file:
+        yield file
