@@ -1,0 +1,117 @@
+"""Small random models, made and saved by transformers, for tests of whole models."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 384
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_CORPUS = (
+    "The smith heats the iron in the forge until it glows, and then she hammers it on the anvil. "
+    "What is the capital of France? The capital of France is Paris, which stands on the Seine. "
+    "A user asks a question, the system sets the rules, and the assistant writes an answer. "
+    "Hello world! Once upon a time there were three little models that learned to count to 100."
+)
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0},
+    "tie_word_embeddings": False,
+}
+# Of a head's eight pairs, these settings leave two as they are, blend one, and slow the rest.
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_GRANITE = _LLAMA | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+_CONFIGS = {
+    "llama": ("llama", _LLAMA),
+    "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 12, "head_dim": 32}),
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
+    "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
+}
+KINDS = tuple(_CONFIGS)
+
+
+def tiny_checkpoint(kind, folder, **config_overrides):
+    """Save a float32 model of one of `KINDS` in `folder`, with a tokenizer, and return it."""
+    model_type, settings = _CONFIGS[kind]
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(model_type, **tokens | settings | config_overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    _randomise(model.eval())
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def reference_logits(model, token_ids):
+    """Return transformers' logits, as [tokens, vocabulary]."""
+    with torch.no_grad():
+        return model(torch.tensor([list(token_ids)])).logits[0].float().numpy()
+
+
+@functools.cache
+def tiny_tokenizer():
+    """Return a byte-level BPE tokenizer of `VOCABULARY` tokens, with ChatML's control tokens."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<|endoftext|>",
+        eos_token="<|im_end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+@torch.no_grad()
+def _randomise(model):
+    """Keep activations near unit size, so that attention is sharp and every setting matters."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith(".bias"):
+            parameter.copy_(0.2 * noise)
+        elif parameter.ndim == 1:
+            parameter.copy_(1 + 0.2 * noise)
+        else:
+            # GPT-2's layers keep their matrices as [inputs, outputs].
+            inputs = parameter.shape[0 if ".c_" in name else -1]
+            parameter.copy_(1.4 * noise / inputs**0.5)
