@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from fucina.device import open_device
+from fucina.device.cpu import CCompiler, CpuDevice
+from fucina.errors import DeviceError
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -25,3 +29,40 @@ def test_data():
     if not folder.is_dir():
         pytest.skip(f"no test data at {folder}; set FUCINA_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    with CpuDevice(threads=3) as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def portable():
+    with CpuDevice(threads=2, compiler=CCompiler(portable=True)) as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    try:
+        device = open_device("cuda")
+    except DeviceError as error:
+        pytest.skip(str(error))
+    with device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    """CUDA kernels on the CPU: a check of their logic, and no evidence about a GPU."""
+    from tests.simulator import SimulatedCuda
+
+    with SimulatedCuda() as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu", "portable", "simulated", "cuda"])
+def device(request):
+    """Each backend in turn; `-k cuda` picks the real GPU."""
+    return request.getfixturevalue(request.param)

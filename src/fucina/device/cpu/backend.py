@@ -1,0 +1,167 @@
+"""Memory, loading and replay on the CPU."""
+
+import ctypes
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fucina.device import cache, host
+from fucina.device.base import Device, Program
+from fucina.device.buffer import Array, Buffer, Memory
+from fucina.device.cpu.compiler import CCompiler
+from fucina.device.kernel import Launch
+from fucina.errors import CapacityError, DeviceError, InputError, StorageError, format_bytes
+
+MAX_THREADS = 256
+
+
+class HostMemory:
+    """Mapped pages. Anonymous ones read as zero, and take memory only once they are written."""
+
+    def __init__(self, pages: mmap.mmap) -> None:
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # A hint, which a kernel built without huge pages refuses.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        self._bytes = np.frombuffer(pages, np.uint8)
+        self.address: int = self._bytes.ctypes.data
+        self.nbytes = len(pages)
+
+
+class ThreadPool:
+    """The native pool of `pool.c`. The thread that runs a command list is one of its members."""
+
+    def __init__(self, compiler: CCompiler, threads: int) -> None:
+        source = compiler.include_dir / "pool.c"
+        self._library = _open_library(cache.build(compiler, source, '#include "pool.c"\n'))
+        self._library.pool_create.restype = ctypes.c_void_p
+        self._threads = threads
+        self._start()
+
+    def _start(self) -> None:
+        self._handle = ctypes.c_void_p(self._library.pool_create(self._threads))
+        if not self._handle:
+            raise DeviceError(f"The system refused to start {self._threads} threads. Use fewer.")
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        self._stop = weakref.finalize(self, _destroy, self._library, self._handle, self._owner)
+        self._stop.atexit = False  # A daemon thread may still be inside a command list.
+
+    def run(self, commands: ctypes.c_void_p, count: int, seconds: Array | None = None) -> None:
+        if self._owner != os.getpid():  # A forked child inherits no threads.
+            self._start()
+        with self._lock:
+            if not self._stop.alive:
+                raise DeviceError("The device has been closed.")
+            times = None if seconds is None else ctypes.c_void_p(seconds.ctypes.data)
+            self._library.pool_run(self._handle, commands, count, times)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+
+class CpuProgram(Program):
+    def __init__(self, pool: ThreadPool, launches: Sequence[Launch], functions: Sequence[int]):
+        super().__init__(launches)
+        self._pool = pool
+        self._operands = [np.frombuffer(launch.pack(), np.uint64).copy() for launch in launches]
+        pairs = zip(functions, self._operands, strict=True)
+        self._table = np.array([(f, operands.ctypes.data) for f, operands in pairs], np.uintp)
+        self._commands = ctypes.c_void_p(self._table.ctypes.data)
+
+    def replay(self) -> None:
+        self._pool.run(self._commands, len(self.launches))
+
+    def time(self, repeats: int = 1) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            self.replay()
+        return (time.perf_counter() - start) / repeats
+
+    def time_launches(self) -> list[float]:
+        seconds = np.zeros(len(self.launches))
+        self._pool.run(self._commands, len(self.launches), seconds)
+        return [float(value) for value in seconds]
+
+
+class CpuDevice(Device):
+    backend = "cpu"
+    compiler: CCompiler
+
+    def __init__(self, threads: int | None = None, compiler: CCompiler | None = None) -> None:
+        super().__init__()
+        if threads is None:
+            threads = min(host.usable_cores(), MAX_THREADS)
+        if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+            raise InputError(f"threads must be between 1 and {MAX_THREADS}, not {threads!r}.")
+        self.threads = threads
+        self.compiler = compiler or CCompiler()
+        self.name = (
+            f"{host.processor_name()}, {self.compiler.instruction_set}, "
+            f"{threads} thread{'s' * (threads > 1)}"
+        )
+        self._pool = ThreadPool(self.compiler, threads)
+
+    def map_file(self, path: Path) -> Buffer:
+        try:
+            with path.open("rb") as file:
+                memory = HostMemory(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            raise StorageError(f"Could not map {path}: {error.strerror}.") from error
+        return Buffer(memory, 0, (memory.nbytes,), np.dtype(np.uint8))
+
+    def free_bytes(self) -> int:
+        return host.available_memory()
+
+    def synchronize(self) -> None:
+        pass  # A replay returns when it has finished.
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _allocate(self, nbytes: int) -> Memory:
+        try:
+            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY))
+        except (OSError, OverflowError) as error:
+            raise CapacityError(
+                f"Could not allocate {format_bytes(nbytes)} of memory; "
+                f"{format_bytes(self.free_bytes())} are free."
+            ) from error
+
+    def _write(self, buffer: Buffer, array: Array) -> None:
+        ctypes.memmove(buffer.address, array.ctypes.data, array.nbytes)
+
+    def _read(self, array: Array, buffer: Buffer) -> None:
+        ctypes.memmove(array.ctypes.data, buffer.address, array.nbytes)
+
+    def _copy(self, target: Buffer, source: Buffer) -> None:
+        ctypes.memmove(target.address, source.address, source.nbytes)
+
+    def _load(self, binary: Path, name: str) -> int | None:
+        # ctypes never unloads a library, so the address stays good.
+        return ctypes.cast(_open_library(binary)[name], ctypes.c_void_p).value
+
+    def _record(self, launches: Sequence[Launch], functions: Sequence[int]) -> Program:
+        return CpuProgram(self._pool, launches, functions)
+
+
+def _open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise DeviceError(
+            f"Could not load a compiled kernel: {error}. If that disk forbids running code, "
+            "set FUCINA_HOME to a folder on another."
+        ) from error
+
+
+def _destroy(library: ctypes.CDLL, handle: ctypes.c_void_p, owner: int) -> None:
+    if owner == os.getpid():
+        library.pool_destroy(handle)

@@ -1,0 +1,1 @@
+"""Proof that kernels are right and fast, on the machine at hand."""
