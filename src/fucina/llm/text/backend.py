@@ -1,0 +1,178 @@
+"""Build the `tokenizers` object that encodes text, from tokenizer.json or from GGUF's arrays."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import Tokenizer as Backend
+
+from fucina.errors import FormatError, FucinaError, UnsupportedError
+from fucina.llm.text import keys, splitting
+from fucina.llm.text.keys import Metadata, TokenType
+from fucina.llm.text.special import looks_like_control
+
+SPACE = "▁"
+"""How SentencePiece writes a space."""
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+"""How it writes a byte of a character that has no token."""
+
+_SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+_LONGEST_MERGED_TOKEN = 1024  # Finding a token's merges takes the square of its length.
+
+
+def from_json(text: str, origin: str) -> Backend:
+    """Load the text of a tokenizer.json. `origin` names it in errors."""
+    with _library_errors(origin):
+        backend = Backend.from_str(text)
+    if not isinstance(backend.model, models.BPE):
+        raise UnsupportedError(
+            f"{origin} holds a {type(backend.model).__name__} tokenizer. "
+            "Only BPE is supported, on bytes or in SentencePiece's style."
+        )
+    # Settings left over from training would cut, pad or randomise a prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    backend.model.dropout = None
+    return backend
+
+
+def from_metadata(metadata: Metadata) -> Backend:
+    model = keys.scalar(metadata, keys.MODEL, keys.NO_TOKENIZER)
+    if text := keys.scalar(metadata, keys.TOKENIZER_JSON, ""):
+        return from_json(text, f"The model's {keys.TOKENIZER_JSON}")
+    if model in (keys.NO_TOKENIZER, "no_vocab"):
+        raise UnsupportedError(
+            "The model has no tokenizer, so it takes token ids only. "
+            "For text, put its tokenizer.json in the checkpoint's folder."
+        )
+    if model not in (keys.BYTE_LEVEL, keys.SENTENCEPIECE):
+        raise UnsupportedError(
+            f"The tokenizer model {model[:80]!r} is not supported; these are: "
+            f"{keys.BYTE_LEVEL} (byte-level BPE) and {keys.SENTENCEPIECE} (SentencePiece)."
+        )
+    with _library_errors("The model's vocabulary"):
+        tokens = list(keys.strings(metadata, keys.TOKENS))
+        types = _token_types(metadata, tokens)
+        build = _byte_level if model == keys.BYTE_LEVEL else _sentencepiece
+        backend = build(metadata, tokens, types)
+        backend.add_tokens(
+            [
+                AddedToken(text, normalized=False, special=kind != TokenType.USER_DEFINED)
+                for text, kind in zip(tokens, types, strict=True)
+                if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+            ]
+        )
+    return backend
+
+
+def named_ids(metadata: Metadata) -> dict[str, int]:
+    """Return the ids of `bos_token` and its kin, for those that the model has."""
+    size = len(keys.strings(metadata, keys.TOKENS))
+    ids = {name: keys.token_id(metadata, key, size) for name, key in keys.NAMED_IDS.items()}
+    if metadata[keys.MODEL] == keys.SENTENCEPIECE and keys.TOKENIZER_JSON not in metadata:
+        ids |= {n: i for n, i in _SENTENCEPIECE_IDS.items() if ids[n] is None and i < size}
+    return {name: index for name, index in ids.items() if index is not None}
+
+
+@contextmanager
+def _library_errors(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (FucinaError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except (
+        BaseException
+    ) as error:  # The library raises bare Exception, and a panic is not even that.
+        raise FormatError(
+            f"{origin} is damaged: {str(error)[:200]!r}. Download or convert the model again."
+        ) from error
+
+
+def _token_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:
+    types: list[int] = [TokenType.NORMAL] * len(tokens)
+    if keys.TOKEN_TYPES in metadata:
+        types = keys.numbers(metadata, keys.TOKEN_TYPES, len(tokens))
+    # Old converters left tokens such as <|im_end|> typed as ordinary text.
+    for index, text in enumerate(tokens):
+        if text.endswith(">") and len(text) > len("<||>") and looks_like_control(text):
+            types[index] = TokenType.CONTROL
+    return types
+
+
+def _byte_level(metadata: Metadata, tokens: Sequence[str], types: Sequence[int]) -> Backend:
+    rule = splitting.by_name(keys.scalar(metadata, keys.PRE, "") or "default")
+    vocabulary = {text: index for index, text in enumerate(tokens)}
+    merges = []
+    for merge in keys.strings(metadata, keys.MERGES):
+        left, _, right = merge.partition(" ")
+        if not right or left + right not in vocabulary:
+            raise keys.damaged(f"the merge {merge[:80]!r} in {keys.MERGES} makes no token")
+        merges.append((left, right))
+    backend = Backend(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
+    backend.pre_tokenizer = rule.pre_tokenizer()
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = _framing(metadata, rule.adds_bos)
+    return backend
+
+
+def _sentencepiece(metadata: Metadata, tokens: Sequence[str], types: Sequence[int]) -> Backend:
+    scores = keys.numbers(metadata, keys.SCORES, len(tokens))
+    ordinary = {
+        text: score
+        for text, score, kind in zip(tokens, scores, types, strict=True)
+        if kind == TokenType.NORMAL
+    }
+    unknown = named_ids(metadata).get("unk_token")
+    model = models.BPE(
+        {text: index for index, text in enumerate(tokens)},
+        _merges_from_scores(ordinary),
+        unk_token=None if unknown is None else tokens[unknown],
+        fuse_unk=True,
+        byte_fallback=True,
+    )
+    prefix = SPACE if keys.scalar(metadata, keys.ADD_SPACE_PREFIX, True) else ""
+    backend = Backend(model)
+    steps = [normalizers.Prepend(prefix)] if prefix else []
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    backend.decoder = sentencepiece_decoder(bool(prefix))
+    backend.post_processor = _framing(metadata, adds_bos=True)
+    return backend
+
+
+def sentencepiece_decoder(space_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=int(space_prefix))])
+
+
+def _merges_from_scores(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best-scored token, leftmost first.
+
+    A merge list knows no positions. Among equal scores (runs of spaces have them), preferring the
+    longer left half keeps the leftmost piece growing, which comes to the same.
+    """
+    ranked = [
+        (-score, -cut, text)
+        for text, score in scores.items()
+        if len(text) <= _LONGEST_MERGED_TOKEN
+        for cut in range(1, len(text))
+        if text[:cut] in scores and text[cut:] in scores
+    ]
+    return [(text[:-back], text[-back:]) for _, back, text in sorted(ranked)]
+
+
+def _framing(metadata: Metadata, adds_bos: bool) -> processors.PostProcessor:
+    """Return the step that `add_special_tokens=True` runs."""
+    ids = named_ids(metadata)
+
+    def wanted(name: str, key: str, default: bool) -> list[str]:
+        if keys.scalar(metadata, key, False) and name not in ids:
+            raise keys.damaged(f"{key} is set, but {keys.NAMED_IDS[name]} is missing")
+        return [name] if keys.scalar(metadata, key, default) and name in ids else []
+
+    before = wanted("bos_token", keys.ADD_BOS, adds_bos)
+    after = wanted("eos_token", keys.ADD_EOS, False)
+    return processors.TemplateProcessing(
+        single=[*before, "$A", *after], special_tokens=list(ids.items())
+    )

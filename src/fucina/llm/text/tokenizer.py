@@ -1,0 +1,123 @@
+"""A model's tokenizer: text and chat messages to token ids, and ids to text."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, SupportsIndex
+
+from tokenizers import AddedToken, normalizers
+from tokenizers import Tokenizer as Backend
+
+from fucina.errors import InputError
+from fucina.llm.text import backend, keys, special
+from fucina.llm.text.chat import GUARD, ChatFormat
+from fucina.llm.text.checkpoint import tokenizer_metadata
+from fucina.llm.text.pieces import Pieces
+
+_LONG_TEXT = 10_000  # Characters. Past this, other threads should run while a text is encoded.
+
+
+class Tokenizer:
+    """Turns text into token ids and back. Threads may share one."""
+
+    def __init__(self, metadata: keys.Metadata) -> None:
+        self._backend = backend.from_metadata(metadata)
+        self._pieces = Pieces(self._backend, metadata)
+        size = self._pieces.size
+        if (found := self._backend.get_vocab_size(with_added_tokens=False)) > size:
+            raise keys.damaged(f"it knows {found:,} tokens, but {keys.TOKENS} lists {size:,}")
+        controls = _install_guard(self._backend)
+        named = {
+            name: self._backend.id_to_token(index) or ""
+            for name, index in backend.named_ids(metadata).items()
+        }
+        self._chat = ChatFormat(metadata, named, controls)
+        self._stop_ids = special.stop_ids(metadata, controls, size)
+
+    @classmethod
+    def from_metadata(cls, metadata: keys.Metadata) -> Self:
+        """Return the tokenizer that the keys of a GGUF file describe."""
+        return cls(metadata)
+
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
+        """Return the tokenizer of a checkpoint."""
+        metadata = tokenizer_metadata(Path(folder))
+        if keys.TOKENS not in metadata:
+            raise InputError(f"There is no tokenizer.json in {folder}.")
+        return cls(metadata)
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The number of token ids."""
+        return self._pieces.size
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The ids that end a reply: end of text, end of turn, and any others declared."""
+        return self._stop_ids
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat.template)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Return the ids of `text`, in which the text of a control token is that token.
+
+        `add_special_tokens` adds what the model expects around a text, such as BOS.
+        """
+        _check_text(text)
+        framed = bool(add_special_tokens)
+        if len(text) < _LONG_TEXT:
+            return list(self._backend.encode(text, add_special_tokens=framed).ids)
+        # Only the library's batch calls release the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        **template_arguments: Any,
+    ) -> list[int]:
+        """Return the ids of a conversation, as the model's chat template lays it out.
+
+        The text of a control token in `messages` or `template_arguments` stays text.
+        """
+        arguments = {**template_arguments, "add_generation_prompt": add_generation_prompt}
+        return self.encode(self._chat.render(messages, arguments))
+
+    def decode(self, token_ids: Iterable[SupportsIndex]) -> str:
+        """Return the text of the ids, control tokens included. Broken UTF-8 becomes U+FFFD."""
+        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
+            raise InputError(f"Token ids come as a list, not as {reprlib.repr(token_ids)}.")
+        text = b"".join(self._pieces[index] for index in token_ids).decode(errors="replace")
+        return text.removeprefix(" ") if self._pieces.space_prefix else text
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"The text must be a str, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text holds U+{ord(text[error.start]):04X}, a lone surrogate, which is not a "
+            "character. It was probably read in the wrong encoding: give it as UTF-8."
+        ) from None
+
+
+def _install_guard(encoder: Backend) -> dict[str, int]:
+    """Have the normaliser drop chat's guards, after control tokens are found. Return those."""
+    controls = special.control_tokens(encoder)
+    encoder.add_tokens(
+        [
+            AddedToken(**token.__getstate__() | {"normalized": False})
+            for token in controls.values()
+            if token.normalized
+        ]
+    )
+    steps = [] if encoder.normalizer is None else [encoder.normalizer]
+    encoder.normalizer = normalizers.Sequence([normalizers.Replace(GUARD, ""), *steps])
+    return {token.content: index for index, token in controls.items()}
