@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fucina.device import Buffer, Device, Launch, Tolerance
 from fucina.device.buffer import ALIGNMENT, Array, Shape
-from fucina.device.contract import Access
+from fucina.device.contract import Access, Operand
 
 GUARD_BYTES = 16 * ALIGNMENT
 POISON = 0xFF
@@ -61,19 +61,27 @@ class Harness:
                 )
 
     def expect(self, buffer: Buffer, reference: ArrayLike) -> None:
-        """Compare a buffer, or a part, at the tolerance of the last contract that wrote it."""
-        for launch in reversed(self._launches):
-            for name, bound in launch.buffers.items():
-                operand = launch.kernel.contract[name]
-                if operand.access in (Access.WRITE, Access.UPDATE) and bound.overlaps(buffer):
-                    label = f"{launch.kernel.name}.{name}"
-                    compare(label, self.device.read(buffer), reference, operand.tolerance)
-                    return
-        raise CheckError("no launch has that buffer as an output")
+        """Compare a buffer, or a part of one, at the tolerance of the kernel that wrote it."""
+        label, operand = self._writer(buffer)
+        compare(label, self.device.read(buffer), reference, operand.tolerance)
+
+    def tolerance(self, buffer: Buffer) -> Tolerance:
+        return self._writer(buffer)[1].tolerance
 
     def expect_unwritten(self, buffer: Buffer) -> None:
         if (self.device.read(buffer.view((buffer.nbytes,), np.uint8)) != POISON).any():
             raise CheckError("a kernel wrote past the count of its rows")
+
+    def _writer(self, buffer: Buffer) -> tuple[str, Operand]:
+        for launch in reversed(self._launches):
+            for name, bound in launch.buffers.items():
+                operand = launch.kernel.contract[name]
+                if (
+                    operand.access in (Access.WRITE, Access.UPDATE)
+                    and bound.memory is buffer.memory
+                ):
+                    return f"{launch.kernel.name}.{name}", operand
+        raise CheckError("no launch has that buffer as an output")
 
 
 def compare(label: str, actual: Array, reference: ArrayLike, tolerance: Tolerance) -> None:

@@ -1,0 +1,40 @@
+"""What the runtime needs of a backend's language-model kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from numpy.typing import DTypeLike
+
+from fucina.device import Buffer, Device, Launch
+from fucina.device.buffer import Array, Shape
+from fucina.llm.formats import Format
+from fucina.llm.kernels.operations import Operation
+
+Workspace = Callable[[Shape, DTypeLike], Buffer]
+"""Gives buffers that hold anything at first, and last for the launches of one operation."""
+
+PACK_ROWS = 128
+"""A matrix may be packed in pieces of any multiple of this many rows, laid end to end."""
+
+
+class Backend(ABC):
+    layout: str
+    """Names the packed layouts and their version. A deployment is rebuilt when this changes."""
+    buckets: tuple[int, ...]
+    """The token capacities that steps are recorded for, ascending."""
+    transposed_keys: bool
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:
+        """Return the size of a packed matrix, a multiple of 16."""
+
+    @abstractmethod
+    def pack(self, weight_format: Format, blocks: Array) -> Array:
+        """Rearrange GGUF rows, uint8 `[rows, row bytes]`, into flat bytes with the same values."""
+
+    @abstractmethod
+    def lower(self, operation: Operation, workspace: Workspace) -> list[Launch]:
+        """Return the launches of an operation. Its buffers may have no memory behind them yet."""

@@ -1,0 +1,196 @@
+"""The fused operations that a backend turns into launches. `reference.py` defines their values.
+
+Activations are float32 `[capacity, width]`, where the capacity is that of the step's size bucket.
+A `count` is an int32 `[1]` on the device: only that many rows, possibly none, are read or written.
+The same goes for every per-token buffer, whose other rows may hold anything.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fucina.device import Buffer, record_type
+from fucina.llm.compiler.graph import ActivationName, Heads
+from fucina.llm.formats import Format
+
+PAGE = 32
+"""Positions in one page of keys and values."""
+
+SAMPLING = record_type(
+    "Sampling",
+    temperature=np.float32,  # 0 takes the first of the largest logits
+    top_k=np.int32,  # 0 keeps all
+    top_p=np.float32,
+    min_p=np.float32,
+    uniform=np.float32,  # the host's random draw, in [0, 1)
+    masked=np.int32,  # whether this row's mask applies
+    first_adjustment=np.int32,
+    adjustment_count=np.int32,
+)
+ADJUSTMENT = record_type("Adjustment", token=np.int32, penalty=np.float32, bias=np.float32)
+NOT_FINITE = -1
+"""Sampled in place of a token where a logit is NaN or infinite, or where the mask allows none."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A `[rows, columns]` matrix in the backend's layout, or one for each of `experts`."""
+
+    data: Buffer  # uint8 [max(experts, 1) * Backend.packed_bytes(format, rows, columns)]
+    format: Format
+    rows: int
+    columns: int
+    experts: int = 0
+
+
+@dataclass(frozen=True)
+class Affine:
+    weights: Weights
+    bias: Buffer | None = None  # float32 [rows]
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    kind: Literal["rms", "layer"]
+    epsilon: float
+    weight: Buffer  # float32 [width]
+    bias: Buffer | None = None  # float32 [width]; a layer norm has one, an RMS norm has none
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of a step. Those of one sequence are adjacent, at consecutive positions."""
+
+    count: Buffer
+    tokens: Buffer  # int32 [capacity]
+    positions: Buffer  # int32 [capacity]
+    sequences: Buffer  # int32 [capacity]: each token's row of the page table
+    page_table: Buffer  # int32 [sequences, pages]: the pool's page for each PAGE positions
+
+
+@dataclass(frozen=True)
+class KvLayer:
+    """One layer's part of the pool. Slots that no token has written may hold anything, NaN too.
+
+    A head's page is `[PAGE, size]`, or for keys `[size, PAGE]` if `Backend.transposed_keys`.
+    """
+
+    pool: Buffer  # float16 or float32 [pages, layers, 2 (keys, values), kv heads, PAGE * size]
+    layer: int
+    heads: Heads
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """`out = scale * table[token] + position_table[position]`."""
+
+    batch: Batch
+    table: Weights
+    scale: float
+    position_table: Weights | None
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The cosine and sine of `position * frequency`, computed once a step for all layers."""
+
+    batch: Batch
+    frequencies: Buffer  # float64 [size / 2]
+    out: Buffer  # float32 [capacity, size]: cosine, sine, cosine, sine...
+
+
+@dataclass(frozen=True)
+class Product:
+    """`out = scale * y`, or `out += scale * y`, for `h = norm(x[rows])` and `y` one of
+
+    `affine(h)`, `activation(affine(h))` and `activation(gate(h)) * affine(h)`.
+    """
+
+    count: Buffer
+    x: Buffer
+    affine: Affine
+    out: Buffer
+    norm: Normalisation | None = None
+    gate: Affine | None = None
+    activation: ActivationName | None = None
+    scale: float = 1.0
+    accumulate: bool = False
+    rows: Buffer | None = None  # int32 [out's capacity]: the row of x for each row of out
+
+
+@dataclass(frozen=True)
+class ProjectQkv:
+    """Three products of `norm(x)`. Queries and keys are turned; keys and values go to the pool."""
+
+    batch: Batch
+    x: Buffer
+    norm: Normalisation
+    query: Affine
+    key: Affine
+    value: Affine
+    turns: Buffer | None
+    kv: KvLayer
+    queries: Buffer
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Each token attends to its sequence's last `window` positions (0: all), its own included."""
+
+    batch: Batch
+    queries: Buffer
+    kv: KvLayer
+    scale: float
+    window: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class MixExperts:
+    """`x += scale * sum(share * down(activation(gate(h)) * up(h)))` for `h = norm(x)`.
+
+    The sum is over the `used` experts with the best router scores (the first wins a tie), and the
+    shares are the softmax of those scores. The router's format is a float type.
+    """
+
+    count: Buffer
+    x: Buffer
+    norm: Normalisation
+    router: Weights
+    gate: Weights
+    up: Weights
+    down: Weights
+    used: int
+    activation: ActivationName
+    scale: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Choose a token from each row of logits, which stay as they are."""
+
+    count: Buffer
+    logits: Buffer  # float32 [capacity, vocabulary]
+    settings: Buffer  # SAMPLING [capacity]
+    adjustments: Buffer  # ADJUSTMENT [any]; a row's range names each token at most once
+    masks: Buffer  # uint32 [capacity, ceil(vocabulary / 32)]: a set bit allows its token
+    tokens: Buffer  # int32 [capacity]
+
+
+@dataclass(frozen=True)
+class Randomise:
+    """Fill `out` with `pattern`, repeated, and scramble the bits that `free` marks.
+
+    Benchmarks make weights this way: a layout only moves bits, so two packed samples tell which
+    bits are codes, whatever the layout.
+    """
+
+    pattern: Buffer  # uint32 [period]
+    free: Buffer  # uint32 [period]
+    seed: int
+    out: Buffer  # uint32 [any]
+
+
+Operation = Lookup | Turns | Product | ProjectQkv | Attend | MixExperts | Sample | Randomise
