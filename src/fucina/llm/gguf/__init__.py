@@ -2,6 +2,15 @@
 
 from fucina.llm.gguf.layout import Metadata, TensorInfo, lay_out
 from fucina.llm.gguf.reader import GgufFile, read_gguf
-from fucina.llm.gguf.writer import gguf_size, write_gguf
+from fucina.llm.gguf.writer import encode_header, gguf_size, write_gguf
 
-__all__ = ["GgufFile", "Metadata", "TensorInfo", "gguf_size", "lay_out", "read_gguf", "write_gguf"]
+__all__ = [
+    "GgufFile",
+    "Metadata",
+    "TensorInfo",
+    "encode_header",
+    "gguf_size",
+    "lay_out",
+    "read_gguf",
+    "write_gguf",
+]

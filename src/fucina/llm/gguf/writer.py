@@ -28,7 +28,9 @@ def write_gguf(
     `amend` is called after the last tensor, for values that depend on the contents. Each must take
     as many bytes as the value in `metadata` that it replaces.
     """
-    header = _header(metadata, tensors)
+    if metadata.get(layout.ALIGNMENT_KEY, layout.ALIGNMENT) != layout.ALIGNMENT:
+        raise ValueError(f"tensors are always aligned to {layout.ALIGNMENT} bytes")
+    header = encode_header(metadata, tensors)
     with atomic_write(path) as file:
         file.write(header)
         for tensor in tensors.values():
@@ -39,7 +41,7 @@ def write_gguf(
                 raise ValueError(f"{tensor.name} got {written} bytes of {tensor.nbytes}")
             file.write(bytes(layout.aligned(written) - written))
         if amend is not None:
-            amended = _header({**metadata, **amend()}, tensors)
+            amended = encode_header({**metadata, **amend()}, tensors)
             if len(amended) != len(header):
                 raise ValueError("the amended metadata has another size")
             file.seek(0)
@@ -49,12 +51,11 @@ def write_gguf(
 def gguf_size(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> int:
     """Return the size of the file that `write_gguf` would write."""
     data = sum(layout.aligned(tensor.nbytes) for tensor in tensors.values())
-    return len(_header(metadata, tensors)) + data
+    return len(encode_header(metadata, tensors)) + data
 
 
-def _header(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> bytes:
-    if metadata.get(layout.ALIGNMENT_KEY, layout.ALIGNMENT) != layout.ALIGNMENT:
-        raise ValueError(f"tensors are always aligned to {layout.ALIGNMENT} bytes")
+def encode_header(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> bytes:
+    """Return all that comes before the first tensor."""
     header = bytearray(layout.MAGIC)
     header += struct.pack("<IQQ", layout.VERSION, len(tensors), len(metadata))
     for key, value in metadata.items():

@@ -1,0 +1,110 @@
+"""The commands that make, describe and check artifacts."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption
+
+from fucina.errors import InputError, format_bytes
+
+if TYPE_CHECKING:
+    from fucina.llm.artifact import Report
+
+_VALUE_WIDTH = 60
+
+
+def compile_command(
+    source: ModelArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")
+    ] = None,
+    quant: QuantOption = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run", help="Show each tensor's format, size and reason; write nothing."
+        ),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile a model into one GGUF file, which llama.cpp runs too.
+
+    Example: fucina compile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --quant Q4_0
+    """
+    if output is None and not dry_run:
+        raise InputError("Name the file to write, as in `-o model.gguf`, or add --dry-run.")
+    from fucina.llm.artifact import compile_artifact, inspect_model, preview_artifact
+
+    if dry_run or output is None:
+        report = preview_artifact(source, quant)
+        lines = _tensor_lines(report)
+    else:
+        report = inspect_model(compile_artifact(source, output, quant))
+        lines = []
+    _print([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
+
+
+def inspect_command(model: ModelArgument, as_json: JsonOption = False) -> None:
+    """Show a model's settings and tensors, without reading or downloading its weights.
+
+    Example: fucina inspect smol.gguf
+    """
+    from fucina.llm.artifact import inspect_model
+
+    report = inspect_model(model)
+    if as_json:
+        _print([json.dumps(asdict(report))])
+        return
+    rows = [(key, _shortened(repr(value))) for key, value in report.metadata.items()]
+    rows += [(f"SHA-256 of {name}", digest) for name, digest in report.source_digests.items()]
+    problem = [f"fucina cannot run it. {report.problem}"] if report.problem else []
+    _print([*_tensor_lines(report), *_columns(rows), "", _summary(report), *problem])
+
+
+def verify_command(
+    artifact: Annotated[Path, typer.Argument(help="A .gguf file.", show_default=False)],
+    as_json: JsonOption = False,
+) -> None:
+    """Check a GGUF file's structure, and its tensors against their digests.
+
+    Example: fucina verify smol.gguf
+    """
+    from fucina.llm.artifact import verify_artifact
+
+    result = verify_artifact(artifact)
+    text = f"{result.path}: {result.summary}"
+    _print([json.dumps(asdict(result), default=str) if as_json else text])
+
+
+def _summary(report: "Report") -> str:
+    return (
+        f"{report.source}: {report.architecture}, {report.parameters:,} parameters, "
+        f"{report.quant}, {format_bytes(report.bytes)}"
+    )
+
+
+def _tensor_lines(report: "Report") -> list[str]:
+    rows = [
+        (t.name, "x".join(map(str, t.shape)), t.format, format_bytes(t.bytes), t.reason or "")
+        for t in report.tensors
+    ]
+    return [*_columns(rows), ""] if rows else []
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _VALUE_WIDTH else f"{text[: _VALUE_WIDTH - 3]}..."
+
+
+def _print(lines: list[str]) -> None:
+    """Names come from the file, so control characters in them must not reach the terminal."""
+    for line in lines:
+        typer.echo("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))

@@ -1,0 +1,103 @@
+"""Opens a model for running: a GGUF file as it is, and a checkpoint compiled once."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fucina.errors import FormatError, InputError, StorageError
+from fucina.llm.artifact import presets, record
+from fucina.llm.artifact.compile import plan_artifact, write_artifact
+from fucina.llm.families import build_graph
+from fucina.llm.gguf import GgufFile, read_gguf
+from fucina.llm.sources import Folder, GgufPath, HubId, SourceName, locate
+from fucina.llm.sources.source import SMALL_FILES
+from fucina.progress import log
+from fucina.storage import cache_dir
+from fucina.version import VERSION
+
+
+def open_artifact(
+    source: SourceName, quant: str | None = None, *, admit: Callable[[int], None] | None = None
+) -> GgufFile:
+    """Return the checked header of a model that fucina can run.
+
+    Before any weights are downloaded or compiled, `admit` gets the artifact's size, and may raise.
+    """
+    location = locate(source)
+    if isinstance(location, GgufPath):
+        return _open(location.path, quant)
+
+    preset = presets.DEFAULT if quant is None else presets.writable_preset(quant)
+    model, state = _cache_names(location)
+    path = cache_dir("artifacts") / model / f"{preset}-{state}.gguf"
+    if file := _cached(path):
+        return file
+    blueprint = plan_artifact(location, quant)
+    if admit is not None:
+        admit(blueprint.size())
+
+    from filelock import FileLock
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A second process waits for the first one's artifact, and never replaces it under it.
+        with FileLock(path.parent / f"{preset}.lock"):
+            if file := _cached(path):
+                return file
+            _remove_stale(path, state)
+            write_artifact(blueprint, path)
+    except OSError as error:
+        raise StorageError(
+            f"Could not write {path}: {error.strerror}. FUCINA_HOME moves the caches."
+        ) from error
+    return _open(path)
+
+
+def _open(path: Path, quant: str | None = None) -> GgufFile:
+    file = read_gguf(path)
+    record.require_known_version(file.metadata, str(path))
+    build_graph(file.metadata, file.tensors, str(path))
+    stored = presets.quant_of(file.metadata, file.tensors)
+    if quant is not None and presets.preset_name(quant) != stored:
+        raise InputError(
+            f"{path} is {stored}, not {quant}, and a GGUF file runs as it is. "
+            "Leave out the quantisation, or make another file with `fucina compile`."
+        )
+    return file
+
+
+def _cached(path: Path) -> GgufFile | None:
+    try:
+        return _open(path) if path.exists() else None
+    except FormatError:
+        log.info("The cached artifact is damaged, so it is compiled again.")
+        with suppress(OSError):
+            path.unlink()
+        return None
+    except OSError as error:
+        raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+
+
+def _cache_names(location: HubId | Folder) -> tuple[str, str]:
+    """Return a name for the model, and one for the state of its files and of this compiler."""
+    state: list[object] = [VERSION, record.FORMAT_VERSION]
+    if isinstance(location, HubId):
+        return location.repository.replace("/", "--"), _short_digest(state)
+    folder = location.path.resolve()
+    for path in [*(folder / name for name in SMALL_FILES), *sorted(folder.glob("*.safetensors"))]:
+        with suppress(OSError):
+            status = path.stat()
+            state.append((path.name, status.st_size, status.st_mtime_ns))
+    return f"{folder.name[:40]}@{_short_digest(str(folder))}", _short_digest(state)
+
+
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _remove_stale(path: Path, state: str) -> None:
+    for other in path.parent.glob("*.gguf"):
+        if not other.stem.endswith(state):
+            with suppress(OSError):
+                other.unlink()

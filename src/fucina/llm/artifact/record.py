@@ -1,0 +1,103 @@
+"""The `fucina.*` keys of an artifact: its sources, its plan and its digests (all SHA-256)."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fucina.errors import FormatError, UnsupportedError
+from fucina.llm.artifact.presets import FILE_TYPE_KEY
+from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, encode_header, lay_out
+
+FORMAT_VERSION = 1
+NO_DIGEST = "0" * 64
+"""Keeps a digest's place in the header, which is written before the tensors."""
+
+_PREFIX = "fucina.artifact."
+_VERSION = f"{_PREFIX}version"
+_FILE_TYPE = f"{_PREFIX}file_type"
+_HEADER_DIGEST = f"{_PREFIX}header_digest"
+_SOURCE_KEYS = [f"{_PREFIX}source.{column}" for column in ("files", "digests")]
+_TENSOR_KEYS = [
+    f"{_PREFIX}tensor.{column}" for column in ("names", "formats", "reasons", "digests")
+]
+
+
+@dataclass(frozen=True)
+class Entry:
+    format: str
+    reason: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Record:
+    sources: dict[str, str]
+    tensors: dict[str, Entry]
+
+
+def recorded(metadata: Metadata, tensors: Mapping[str, TensorInfo], record: Record) -> Metadata:
+    """Return `metadata` with `record` in place of any earlier one, and a digest of it all."""
+    rows = [(name, e.format, e.reason, e.digest) for name, e in record.tensors.items()]
+    keys = without_record(metadata) | {_VERSION: FORMAT_VERSION}
+    keys[_FILE_TYPE] = metadata[FILE_TYPE_KEY]
+    keys |= zip(_SOURCE_KEYS, zip(*record.sources.items(), strict=True), strict=True)
+    keys |= zip(_TENSOR_KEYS, zip(*rows, strict=True), strict=True)
+    return keys | {_HEADER_DIGEST: _header_digest(keys, tensors)}
+
+
+def without_record(metadata: Metadata) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if not key.startswith(_PREFIX)}
+
+
+def require_known_version(metadata: Metadata, origin: str) -> None:
+    version = metadata.get(_VERSION, FORMAT_VERSION)
+    if not str(version).isdigit():
+        raise FormatError(f"{origin} is damaged: {_VERSION!r} is not a number. Compile it again.")
+    if int(version) > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{origin} is an artifact of version {version}, and this fucina reads up to version "
+            f"{FORMAT_VERSION}. Upgrade fucina, or compile the model again."
+        )
+
+
+def read_record(file: GgufFile) -> Record | None:
+    """Return the record in a file, if it has one. It may be another file's: see `is_inherited`."""
+    require_known_version(file.metadata, str(file.path))
+    if not any(key.startswith(_PREFIX) for key in file.metadata):
+        return None
+    sources, tensors = _table(file, _SOURCE_KEYS), _table(file, _TENSOR_KEYS)
+    return Record({row[0]: row[1] for row in sources}, {row[0]: Entry(*row[1:]) for row in tensors})
+
+
+def is_inherited(file: GgufFile, record: Record) -> bool:
+    """llama.cpp's quantiser copies all keys, so its files carry the record of their source.
+
+    Damage could change the declared type of a file, or a tensor's format, but hardly both.
+    """
+    formats = {name: tensor.format.name for name, tensor in file.tensors.items()}
+    same_type = str(file.metadata.get(FILE_TYPE_KEY)) == str(file.metadata.get(_FILE_TYPE))
+    return not same_type and formats != {name: e.format for name, e in record.tensors.items()}
+
+
+def header_is_intact(file: GgufFile) -> bool:
+    metadata = file.typed_metadata()
+    stated = metadata.pop(_HEADER_DIGEST, None)
+    tensors = lay_out((info.name, info.shape, info.format) for info in file.tensors.values())
+    return isinstance(stated, str) and stated == _header_digest(metadata, tensors)
+
+
+def _header_digest(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> str:
+    return hashlib.sha256(encode_header(metadata, tensors)).hexdigest()
+
+
+def _table(file: GgufFile, keys: list[str]) -> list[tuple[str, ...]]:
+    """Return the rows of a table that is stored as one array of strings for each column."""
+    columns = [file.metadata.get(key, "") for key in keys]
+    for key, column in zip(keys, columns, strict=True):
+        if not isinstance(column, list) or len(column) != len(columns[0]):
+            raise FormatError(
+                f"{file.path} is damaged: the key {key!r} is missing or does not fit the others. "
+                "Compile it again."
+            )
+    return list(zip(*columns, strict=True))

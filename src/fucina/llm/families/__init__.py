@@ -1,0 +1,109 @@
+"""The families of models: from a checkpoint to GGUF's terms, and from those to a graph."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fucina.errors import FormatError, UnsupportedError
+from fucina.llm.compiler.graph import Graph, GraphBuilder
+from fucina.llm.families import config, gpt2, granite, llama
+from fucina.llm.families.family import Converted, Tensors
+from fucina.llm.families.fields import MAX_CONTEXT, Fields
+from fucina.llm.families.tensors import Tensor
+from fucina.llm.formats import FORMATS
+from fucina.llm.gguf import Metadata, TensorInfo
+
+__all__ = ["Tensor", "build_graph", "check_model_type", "convert_checkpoint", "trace_graph"]
+
+MODEL_TYPES = {
+    "gpt2": gpt2.GPT2,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE_MOE,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+}
+"""Each `model_type` of config.json, with its family."""
+
+_ARCHITECTURES = {family.architecture: family for family in MODEL_TYPES.values()}
+_TOKENS = "tokenizer.ggml.tokens"
+
+
+def check_model_type(values: Mapping[str, Any], origin: str) -> None:
+    """Refuse a config.json of an unknown kind. That needs no look at any other file."""
+    fields = Fields(values, origin)
+    _one_of(fields, "model_type", MODEL_TYPES)
+    config.refuse_foreign_code(fields)
+
+
+def convert_checkpoint(values: Mapping[str, Any], tensors: Tensors, origin: str) -> Converted:
+    """Return the GGUF metadata for a config.json, and the checkpoint's tensors as GGUF's."""
+    check_model_type(values, origin)
+    fields = Fields(values, origin)
+    family = MODEL_TYPES[fields.get("model_type")]
+    settings, renamed = family.convert(fields, tensors)
+    config.refuse_unread(fields)
+    metadata = {f"{family.architecture}.{key}": value for key, value in settings.items()}
+    return {"general.architecture": family.architecture} | metadata, renamed
+
+
+def build_graph(
+    metadata: Metadata, tensors: Mapping[str, TensorInfo | Tensor], origin: str = "The model"
+) -> Graph:
+    """Return a model's graph, once its settings account for each tensor and each tensor fits."""
+    _require_whole_model(metadata, tensors, origin)
+    graph = trace_graph(metadata, tensors, origin)
+    for name, shape in graph.weights.items():
+        if name not in tensors:
+            raise FormatError(f"{origin} lacks the tensor {name!r}, which its settings call for.")
+        tensor = tensors[name]
+        if tensor.shape != shape:
+            raise FormatError(
+                f"{origin}: the tensor {_label(name, tensor)} has the shape "
+                f"{list(tensor.shape)}, but the model's settings call for {list(shape)}."
+            )
+        if tensor.format not in FORMATS.values():
+            raise UnsupportedError(
+                f"{origin}: the tensor {_label(name, tensor)} is stored as {tensor.format}, "
+                f"which fucina cannot run. It runs {', '.join(FORMATS)}."
+            )
+    if extra := [name for name in tensors if name not in graph.weights]:
+        raise UnsupportedError(
+            f"{origin} has the tensor {_label(extra[0], tensors[extra[0]])}, which is no part of "
+            f"a {metadata['general.architecture']} model with its settings."
+        )
+    return graph
+
+
+def trace_graph(metadata: Metadata, names: Collection[str], origin: str = "The model") -> Graph:
+    """Return the graph that the settings describe. `names` only decide what is optional."""
+    architecture = _one_of(Fields(metadata, origin, "general."), "architecture", _ARCHITECTURES)
+    tokens = metadata.get(_TOKENS)
+    # Not every converter writes the vocabulary's size; llama.cpp then counts the tokens.
+    counted = {f"{architecture}.vocab_size": len(tokens)} if isinstance(tokens, list) else {}
+    settings = Fields({**counted, **metadata}, origin, f"{architecture}.")
+    if isinstance(tokens, list) and settings.count("vocab_size") != len(tokens):
+        raise settings.invalid("vocab_size", f"the number of tokens, {len(tokens):,}")
+    builder = GraphBuilder(names)
+    logits = _ARCHITECTURES[architecture].logits(builder, settings)
+    context = settings.count("context_length", limit=MAX_CONTEXT)
+    settings.refuse(settings.unread())
+    return builder.finish(logits, context)
+
+
+def _one_of(fields: Fields, name: str, known: Collection[str]) -> str:
+    if not isinstance(fields.get(name), str):
+        raise fields.invalid(name, f"one of {', '.join(known)}")
+    return str(fields.choice(name, *known))
+
+
+def _require_whole_model(metadata: Metadata, tensors: Collection[str], origin: str) -> None:
+    Fields(metadata, origin, "general.").choice("type", "model")
+    if Fields(metadata, origin, "split.").get("count", 1) not in (0, 1):
+        raise UnsupportedError(
+            f"{origin} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`."
+        )
+    if not tensors:
+        raise FormatError(f"{origin} has no tensors: it is at most a tokenizer, not a model.")
+
+
+def _label(name: str, tensor: TensorInfo | Tensor) -> str:
+    return repr(tensor.origin if isinstance(tensor, Tensor) else name)

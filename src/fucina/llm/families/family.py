@@ -1,0 +1,25 @@
+"""What a family of models must say about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fucina.llm.compiler.graph import GraphBuilder, Node
+from fucina.llm.families.fields import Fields
+from fucina.llm.families.tensors import Tensor
+
+Tensors = Mapping[str, Tensor]
+Converted = tuple[dict[str, Any], dict[str, Tensor]]
+"""GGUF's settings, without the architecture's prefix, and the tensors by their GGUF names."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """`convert` takes config.json and a checkpoint's tensors to GGUF's terms.
+
+    `logits` builds the graph from GGUF's settings alone, so it serves files from any converter.
+    """
+
+    architecture: str
+    convert: Callable[[Fields, Tensors], Converted]
+    logits: Callable[[GraphBuilder, Fields], Node]
