@@ -1,0 +1,134 @@
+"""The CUDA device: one stream, on which copies and graphs run in the order they are asked."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import DTypeLike
+
+from fucina.device.base import Program
+from fucina.device.buffer import Array, Buffer, Memory, Shape
+from fucina.device.cuda import memory
+from fucina.device.cuda.compiler import Nvrtc
+from fucina.device.cuda.driver import Context, checked
+from fucina.device.cuda.gpu import Gpu
+from fucina.device.cuda.program import CudaProgram, Node
+from fucina.device.kernel import Launch
+from fucina.errors import DeviceError, StorageError
+
+
+class CudaDevice(Gpu):
+    def __init__(self, hopper: bool = True, shared_bytes: int | None = None) -> None:
+        super().__init__()
+        self._context = context = Context()
+        self.name = context.name
+        self.capability = context.capability
+        self.multiprocessors = context.query("MULTIPROCESSOR_COUNT")
+        most_shared = context.query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.shared_bytes = min(most_shared, shared_bytes or most_shared)
+        self.hopper = hopper and self.capability >= (9, 0)
+        self.compiler = Nvrtc(self.capability, self.hopper)
+
+        context.enter()
+        self._lock = threading.RLock()
+        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._staging = memory.Staging(context, self._stream)
+
+    def reserve(self, shape: Shape, dtype: DTypeLike) -> Buffer:
+        if not self._context.query("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+            return self.allocate(shape, dtype)
+        element = np.dtype(dtype)
+        with self._hold_stream():
+            addresses = memory.ReservedMemory(self._context, math.prod(shape) * element.itemsize)
+        return Buffer(addresses, 0, shape, element)
+
+    def commit(self, buffer: Buffer) -> None:
+        if isinstance(buffer.memory, memory.ReservedMemory):
+            with self._hold_stream() as stream:
+                buffer.memory.commit(buffer.offset + buffer.nbytes, stream)
+
+    def map_file(self, path: Path) -> Buffer:
+        piece = np.empty(memory.Staging.HALF_BYTES, np.uint8)
+        try:
+            with path.open("rb") as file:
+                buffer = self.allocate((os.fstat(file.fileno()).st_size,), np.uint8)
+                for start in range(0, buffer.nbytes, len(piece)):
+                    part = buffer[start : start + len(piece)]
+                    if file.readinto(piece[: part.nbytes].data) != part.nbytes:
+                        raise StorageError(f"{path} was cut short while it was being read.")
+                    self.write(part, piece[: part.nbytes])
+        except OSError as error:
+            raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+        return buffer
+
+    def free_bytes(self) -> int:
+        with self._hold_stream():
+            return memory.free_bytes()
+
+    def synchronize(self) -> None:
+        with self._hold_stream() as stream:
+            checked(cu.cuStreamSynchronize(stream))
+
+    def close(self) -> None:
+        with self._lock:
+            if self._stream is not None:
+                self._context.enter()
+                cu.cuStreamSynchronize(self._stream)
+                cu.cuStreamDestroy(self._stream)
+                self._stream = None
+
+    @contextmanager
+    def _hold_stream(self) -> Iterator[Any]:
+        with self._lock:
+            if self._stream is None:
+                raise DeviceError("The device has been closed.")
+            self._context.enter()
+            yield self._stream
+
+    def _allocate(self, nbytes: int) -> Memory:
+        with self._hold_stream() as stream:
+            return memory.DeviceMemory(self._context, stream, nbytes)
+
+    def _write(self, buffer: Buffer, array: Array) -> None:
+        with self._hold_stream():
+            self._staging.upload(buffer.address, array.ctypes.data, array.nbytes)
+
+    def _read(self, array: Array, buffer: Buffer) -> None:
+        with self._hold_stream():
+            self._staging.download(array.ctypes.data, buffer.address, array.nbytes)
+
+    def _copy(self, target: Buffer, source: Buffer) -> None:
+        with self._hold_stream() as stream:
+            checked(cu.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, stream))
+
+    def _load(self, binary: Path, name: str) -> Any:
+        attributes = cu.CUfunction_attribute
+        image = np.fromfile(binary, np.uint8)
+        with self._hold_stream():
+            module = checked(cu.cuModuleLoadData(image.ctypes.data))
+            self._context.release_with(self, cu.cuModuleUnload, module)
+            function = checked(cu.cuModuleGetFunction(module, name.encode()))
+            static = checked(
+                cu.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            )
+            dynamic = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(function, dynamic, self.shared_bytes - static))
+        return function
+
+    def _record(self, launches: Sequence[Launch], functions: Sequence[Any]) -> Program:
+        nodes = [
+            Node(
+                launch,
+                function,
+                self._blocks(launch),
+                self.hopper and bool(launch.kernel.constants.get("STARTS_EARLY")),
+            )
+            for launch, function in zip(launches, functions, strict=True)
+        ]
+        return CudaProgram(self._context, self._hold_stream, nodes)

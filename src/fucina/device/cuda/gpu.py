@@ -1,0 +1,29 @@
+"""What the host code of CUDA kernels may know of their device."""
+
+from fucina.device.base import Device
+from fucina.device.kernel import ContractError, Launch
+
+_MOST_THREADS = 1024
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+
+
+class Gpu(Device):
+    backend = "cuda"
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory, static and dynamic together, that one block may have."""
+    capability: tuple[int, int]
+    hopper: bool
+    """Whether kernels may use what came with compute capability 9.0; they then see `HOPPER`."""
+
+    def _blocks(self, launch: Launch) -> tuple[int, int, int]:
+        """Return the three dimensions of a launch's grid, which must be within the limits."""
+        grid = launch.grid
+        x, y, z = (*grid.blocks, 1, 1)[:3]
+        if (
+            not all(1 <= size <= most for size, most in zip((x, y, z), _MOST_BLOCKS, strict=True))
+            or not 1 <= grid.threads <= _MOST_THREADS
+            or grid.shared_bytes > self.shared_bytes
+        ):
+            raise ContractError(f"{launch.kernel.name}: {self.name} cannot launch {grid}")
+        return x, y, z

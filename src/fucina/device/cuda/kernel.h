@@ -1,0 +1,159 @@
+// What every CUDA kernel is written against. A kernel is
+//
+//     KERNEL void __launch_bounds__(THREADS) name(const Operands op)
+//
+// It includes no header of the toolkit: NVRTC has vector types, mathematics, shuffles and atomics
+// built in. All inline PTX is in this file, so that the tests' simulator can stand in for it.
+#pragma once
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+
+#define KERNEL extern "C" __global__
+#define INLINE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+
+// The `shared_bytes` of the launch's grid.
+template <typename T> INLINE T *dynamic_shared() {
+    extern __shared__ __align__(128) uint8_t dynamic_shared_bytes[];
+    return reinterpret_cast<T *>(dynamic_shared_bytes);
+}
+
+// Float16. A `half2` is a word with two of them, the first in its low bits.
+
+struct half {
+    uint16_t bits;
+};
+typedef uint32_t half2;
+
+INLINE float to_float(half value) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+    return result;
+}
+
+INLINE half2 to_half2(float first, float second) {
+    half2 result;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(second), "f"(first));
+    return result;
+}
+
+INLINE half2 half2_sub(half2 a, half2 b) {
+    half2 result;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+INLINE half2 half2_mul(half2 a, half2 b) {
+    half2 result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+INLINE half2 half2_fma(half2 a, half2 b, half2 c) {
+    half2 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// Returns `(word & mask) | bits` in one instruction, which the compiler makes two of.
+INLINE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+    return result;
+}
+
+// Adds the products of four unsigned and four signed bytes to `sum`.
+INLINE int dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+    return sum;
+}
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Reads data that no launch changes and that is read once, so it does not displace L1's lines.
+INLINE uint4 load_streaming(const uint4 *address) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+    return v;
+}
+
+INLINE void prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Asynchronous copies of 16 bytes to shared memory. One that is not `wanted` writes zeros.
+
+INLINE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+INLINE void copy_async(void *shared, const void *global, bool wanted = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but the newest PENDING groups that this thread committed have arrived.
+template <int PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Tensor cores. Fragments are laid out as PTX's `mma` and `ldmatrix` define them.
+
+// Loads four 8x8 matrices of halves. Lane `8 * m + r` names the 16 bytes of row r of matrix m.
+INLINE void load_matrices(half2 (&m)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+INLINE void load_matrices_transposed(half2 (&m)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// c[16x8] += a[16x16] * b[16x8]
+INLINE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// With Hopper's features on, a kernel that has the constant STARTS_EARLY may start once every block
+// of the launch before it has called `let_next_launch_start`. Until `wait_for_earlier_launches`,
+// which each of its threads must call, it may only read what no launch writes.
+
+INLINE void let_next_launch_start() {
+#ifdef HOPPER
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_earlier_launches() {
+#ifdef HOPPER
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#include "warp.h"

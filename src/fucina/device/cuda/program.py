@@ -1,0 +1,117 @@
+"""Launches recorded as a CUDA graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from fucina.device.base import Program
+from fucina.device.cuda.driver import Context, checked
+from fucina.device.kernel import Launch
+
+_PROGRAMMATIC_PORT = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+
+
+@dataclass(frozen=True)
+class Node:
+    launch: Launch
+    function: Any
+    blocks: tuple[int, int, int]
+    starts_early: bool
+    """Whether it overlaps the end of the launch before it; see `kernel.h`."""
+
+
+class CudaProgram(Program):
+    """`hold_stream` enters the context, and gives the device's stream to one thread at a time."""
+
+    def __init__(
+        self,
+        context: Context,
+        hold_stream: Callable[[], AbstractContextManager[Any]],
+        nodes: Sequence[Node],
+    ) -> None:
+        super().__init__([node.launch for node in nodes])
+        self._hold_stream = hold_stream
+        self._nodes = nodes
+        with hold_stream():
+            self._graph = _instantiate(nodes)
+        context.release_with(self, cu.cuGraphExecDestroy, self._graph)
+
+    def replay(self) -> None:
+        with self._hold_stream() as stream:
+            checked(cu.cuGraphLaunch(self._graph, stream))
+
+    def time(self, repeats: int = 1) -> float:
+        with self._hold_stream() as stream, _events(2) as (start, end):
+            checked(cu.cuEventRecord(start, stream))
+            for _ in range(repeats):
+                checked(cu.cuGraphLaunch(self._graph, stream))
+            checked(cu.cuEventRecord(end, stream))
+            checked(cu.cuStreamSynchronize(stream))
+            return _seconds(start, end) / repeats
+
+    def time_launches(self) -> list[float]:
+        """Events between the launches keep them from overlapping, and add microseconds to each."""
+        with self._hold_stream() as stream, _events(len(self._nodes) + 1) as events:
+            steps = [step for pair in zip(self._nodes, events[1:], strict=True) for step in pair]
+            graph = _instantiate([events[0], *steps])
+            try:
+                checked(cu.cuGraphLaunch(graph, stream))
+                checked(cu.cuStreamSynchronize(stream))
+            finally:
+                cu.cuGraphExecDestroy(graph)
+            return [_seconds(start, end) for start, end in pairwise(events)]
+
+
+def _instantiate(steps: Sequence[Node | Any]) -> Any:
+    """Return an executable graph that runs kernels and records events, one after the other."""
+    graph = checked(cu.cuGraphCreate(0))
+    try:
+        handles = [
+            _add_kernel(graph, step)
+            if isinstance(step, Node)
+            else checked(cu.cuGraphAddEventRecordNode(graph, None, 0, step))
+            for step in steps
+        ]
+        for (earlier, later), (source, target) in zip(
+            pairwise(steps), pairwise(handles), strict=True
+        ):
+            edge = cu.CUgraphEdgeData()
+            if isinstance(earlier, Node) and isinstance(later, Node) and later.starts_early:
+                edge.from_port = _PROGRAMMATIC_PORT
+                edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            checked(cu.cuGraphAddDependencies(graph, [source], [target], [edge], 1))
+        return checked(cu.cuGraphInstantiate(graph, 0))
+    finally:
+        cu.cuGraphDestroy(graph)
+
+
+def _add_kernel(graph: Any, node: Node) -> Any:
+    operands = np.frombuffer(node.launch.pack(), np.uint8)
+    arguments = np.array([operands.ctypes.data], np.uintp)  # The driver copies them.
+    parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+    parameters.func = node.function
+    parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = node.blocks
+    parameters.blockDimX = node.launch.grid.threads
+    parameters.blockDimY = parameters.blockDimZ = 1
+    parameters.sharedMemBytes = node.launch.grid.shared_bytes
+    parameters.kernelParams = arguments.ctypes.data
+    return checked(cu.cuGraphAddKernelNode(graph, None, 0, parameters))
+
+
+@contextmanager
+def _events(count: int) -> Iterator[list[Any]]:
+    events = [checked(cu.cuEventCreate(0)) for _ in range(count)]
+    try:
+        yield events
+    finally:
+        for event in events:
+            cu.cuEventDestroy(event)
+
+
+def _seconds(start: Any, end: Any) -> float:
+    return float(checked(cu.cuEventElapsedTime(start, end))) / 1e3

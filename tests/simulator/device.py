@@ -1,0 +1,132 @@
+"""A device that compiles `.cu` files as host C++, against the `kernel.h` beside this file."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import threading
+import time
+from functools import cache as once
+from pathlib import Path
+
+import numpy as np
+
+from fucina.device import Buffer, Program, cache, host
+from fucina.device.cpu.backend import HostMemory
+from fucina.device.cuda import Gpu
+from fucina.errors import DeviceError
+
+_FLAGS = "-std=c++17 -O1 -march=native -fPIC -shared -w -fno-strict-aliasing -fno-math-errno"
+_FLAGS += " -fno-exceptions -fno-threadsafe-statics -fvisibility=hidden -U_FORTIFY_SOURCE"
+_KERNEL_FLAGS = "-fsanitize=alignment,bounds -nostdlib -lm -lc -lgcc"
+_ONE_LAUNCH_AT_A_TIME = threading.Lock()
+
+
+class KernelFaultError(AssertionError):
+    """A kernel did what a GPU would trap or hang on."""
+
+
+class HostCompiler:
+    include_dir = Path(__file__).parent
+    suffix = ".so"
+
+    def __init__(self, flags):
+        self._program, self._flags = os.environ.get("CXX", "c++"), flags.split()
+        macros = _run([self._program, "-march=native", "-dM", "-E", "-x", "c++", os.devnull])
+        self.identity = f"{flags}\n{sorted(macros.splitlines())}"
+
+    def compile(self, text, include_dirs, output):
+        includes = [f"-I{folder}" for folder in include_dirs]
+        if "} Operands;" in text:
+            text += "SIMULATOR_ENTRY\n"
+        _run([self._program, *includes, "-x", "c++", "-", *self._flags, "-o", output], text)
+
+
+class SimulatedProgram(Program):
+    def __init__(self, launches, calls):
+        super().__init__(launches)
+        self._calls = calls
+
+    def replay(self):
+        self.time_launches()
+
+    def time(self, repeats=1):
+        return sum(sum(self.time_launches()) for _ in range(repeats)) / repeats
+
+    def time_launches(self):
+        seconds = []
+        for launch, call in zip(self.launches, self._calls, strict=True):
+            start = time.perf_counter()
+            with _ONE_LAUNCH_AT_A_TIME:
+                if fault := _scheduler().simulate(*call):
+                    raise KernelFaultError(f"{launch.kernel.name}: {fault.decode()}")
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+class SimulatedCuda(Gpu):
+    name = "CUDA simulator"
+    capability = (8, 0)
+    hopper = False
+
+    def __init__(self, multiprocessors=2, shared_bytes=99 * 1024):
+        super().__init__()
+        self.multiprocessors, self.shared_bytes = multiprocessors, shared_bytes
+        self.compiler = HostCompiler(f"{_FLAGS} {_KERNEL_FLAGS}")
+
+    def map_file(self, path):
+        return self.upload(np.fromfile(path, np.uint8))
+
+    def free_bytes(self):
+        return host.available_memory()
+
+    def synchronize(self):
+        pass
+
+    def close(self):
+        pass
+
+    def _allocate(self, nbytes):
+        return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY))
+
+    def _write(self, buffer, array):
+        _bytes(buffer)[:] = array.reshape(-1).view(np.uint8)
+
+    def _read(self, array, buffer):
+        array.reshape(-1).view(np.uint8)[:] = _bytes(buffer)
+
+    def _copy(self, target, source):
+        _bytes(target)[:] = _bytes(source)
+
+    def _load(self, binary, name):
+        _scheduler()
+        library = ctypes.CDLL(str(binary))
+        return library[name], library.simulator_entry
+
+    def _record(self, launches, functions):
+        calls = []
+        for launch, (kernel, entry) in zip(launches, functions, strict=True):
+            grid = launch.grid
+            sizes = (*self._blocks(launch), grid.threads, grid.shared_bytes, self.shared_bytes)
+            calls.append((entry, kernel, launch.pack(), (ctypes.c_uint * len(sizes))(*sizes)))
+        return SimulatedProgram(launches, calls)
+
+
+def _bytes(buffer: Buffer):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))
+
+
+@once
+def _scheduler():
+    source = HostCompiler.include_dir / "scheduler.cpp"
+    binary = cache.build(HostCompiler(_FLAGS), source, f'#include "{source.name}"\n')
+    library = ctypes.CDLL(str(binary), ctypes.RTLD_GLOBAL)
+    library.simulate.restype = ctypes.c_char_p
+    return library
+
+
+def _run(command, text=""):
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    if result.returncode:
+        raise DeviceError(f"{command[0]} failed:\n{result.stderr[:4000]}")
+    return result.stdout
