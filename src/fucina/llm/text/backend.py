@@ -40,7 +40,8 @@ def from_json(text: str, origin: str) -> Backend:
 
 def from_metadata(metadata: Metadata) -> Backend:
     model = keys.scalar(metadata, keys.MODEL, keys.NO_TOKENIZER)
-    if text := keys.scalar(metadata, keys.TOKENIZER_JSON, ""):
+    if keys.TOKENIZER_JSON in metadata:
+        text = keys.scalar(metadata, keys.TOKENIZER_JSON, "")
         return from_json(text, f"The model's {keys.TOKENIZER_JSON}")
     if model in (keys.NO_TOKENIZER, "no_vocab"):
         raise UnsupportedError(
@@ -67,11 +68,17 @@ def from_metadata(metadata: Metadata) -> Backend:
     return backend
 
 
+def is_byte_level(backend: Backend) -> bool:
+    """Whether tokens spell bytes, as GPT-2's do, and not characters, as SentencePiece's do."""
+    step = backend.pre_tokenizer
+    return step is not None and b'"ByteLevel"' in step.__getstate__()
+
+
 def named_ids(metadata: Metadata) -> dict[str, int]:
     """Return the ids of `bos_token` and its kin, for those that the model has."""
     size = len(keys.strings(metadata, keys.TOKENS))
     ids = {name: keys.token_id(metadata, key, size) for name, key in keys.NAMED_IDS.items()}
-    if metadata[keys.MODEL] == keys.SENTENCEPIECE and keys.TOKENIZER_JSON not in metadata:
+    if keys.TOKENIZER_JSON not in metadata and metadata[keys.MODEL] == keys.SENTENCEPIECE:
         ids |= {n: i for n, i in _SENTENCEPIECE_IDS.items() if ids[n] is None and i < size}
     return {name: index for name, index in ids.items() if index is not None}
 

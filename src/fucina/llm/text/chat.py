@@ -15,9 +15,6 @@ from typing import Any
 from fucina.errors import InputError, UnsupportedError
 from fucina.llm.text import keys
 
-GUARD = str(int.from_bytes(os.urandom(16)) | 1 << 127)
-"""Random, so that no text holds it; digits, so that `tojson` and `upper` leave it whole."""
-
 MAX_NESTING = 64
 
 _ROLE = re.compile(r"[\w -]{1,64}")
@@ -36,6 +33,8 @@ class ChatFormat:
         self._tool_template = keys.scalar(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", "")
         self._named_tokens = named_tokens
         self._controls = controls
+        # Random, so that no text holds it; digits, so that `tojson` and `upper` leave it whole.
+        self.guard = str(int.from_bytes(os.urandom(16)) | 1 << 127)
 
     def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         """Return the prompt, with its guards."""
@@ -83,7 +82,7 @@ class ChatFormat:
             for match in self._openings.finditer(text)
             if self._spells_control(text, match.start(), end)
         ]
-        return GUARD.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
+        return self.guard.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
     def _spells_control(self, text: str, start: int, end: int) -> bool:
         for stop in range(start + 1, len(text) + 1):
@@ -116,8 +115,9 @@ def _checked(message: object, index: int) -> dict[str, Any]:
             f'messages[{index}] needs a role such as "user" or "assistant", '
             f"not {reprlib.repr(role)}."
         )
-    checked = dict(message)
-    if message.get("content") is not None or not message.get("tool_calls"):
+    # APIs send null for what is absent, and a template would print it as "None".
+    checked = {field: value for field, value in message.items() if value is not None}
+    if "content" in checked or not checked.get("tool_calls"):
         checked["content"] = _text_of(message.get("content"), index)
     for field in _REASONING_FIELDS:  # Templates read it under either of the first two names.
         if (reasoning := message.get(field)) is not None:

@@ -5,12 +5,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from fucina.errors import FormatError, StorageError, UnsupportedError, format_bytes
 from fucina.llm.text import keys, splitting
-from fucina.llm.text.backend import BYTE_TOKEN, SPACE, from_json, sentencepiece_decoder
+from fucina.llm.text.backend import (
+    BYTE_TOKEN,
+    SPACE,
+    from_json,
+    is_byte_level,
+    sentencepiece_decoder,
+)
 from fucina.llm.text.keys import TokenType
 from fucina.llm.text.special import control_tokens, end_of_turn_names
 from fucina.progress import log
@@ -40,8 +47,6 @@ def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str,
 
     `vocabulary` is the number of rows in the model's embedding, to which the tokens are padded.
     """
-    import numpy as np
-
     path = folder / "tokenizer.json"
     text = _read_text(path)
     if text is None:
@@ -49,24 +54,24 @@ def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str,
     config = _read_json(folder / "config.json")
     settings = _read_settings(folder)
     backend = from_json(text, str(path))
+    _check_size(backend, vocabulary, path)
     _apply_class(backend, settings, config)
     _add_declared_tokens(backend, settings, folder)
 
     description = json.loads(backend.to_str())
-    tokens, types = _token_table(backend, description, vocabulary, path)
+    tokens, types = _token_table(backend, description, vocabulary)
     templates = _chat_templates(folder, settings)
     metadata = _model_keys(backend, description["model"], tokens, types, path)
     configs = [_read_json(folder / "generation_config.json"), config, config.get("text_config")]
-    ids = {text: index for index, text in enumerate(tokens)}
-    named = _named_ids(ids, settings, configs)
+    named = _named_ids(tokens, settings, configs)
     metadata |= {keys.NAMED_IDS[name]: index for name, index in named.items()}
     metadata |= _framing_keys(backend, named)
 
-    stops = _stop_ids(backend, named, _declared_ids(configs, "eos_token", len(tokens)), templates)
-    spare = [index for index in stops if index != named.get("eos_token")]
-    metadata |= zip((keys.EOT_ID, keys.EOM_ID), spare, strict=False)
-    if stops:
-        metadata[keys.STOP_IDS] = np.array(sorted(stops), np.int32)
+    controls = {tokens[i]: i for i, kind in enumerate(types) if kind == TokenType.CONTROL}
+    written = "".join(templates.values())
+    stops = [controls[name] for name in end_of_turn_names(controls) if name in written]
+    stops += _declared_ids(configs, "eos_token", len(tokens))
+    metadata |= _stop_keys(named.get("eos_token"), stops)
     metadata |= _template_keys(templates)
     metadata[keys.TOKENS] = tokens
     metadata[keys.TOKEN_TYPES] = np.array(types, np.int32)
@@ -110,12 +115,15 @@ def _read_settings(folder: Path) -> Json:
     return settings
 
 
-def _is_byte_level(backend: Backend) -> bool:
-    return '"ByteLevel"' in json.dumps(_describe(backend.pre_tokenizer))
-
-
-def _describe(step: Any) -> Any:
-    return None if step is None else json.loads(step.__getstate__())
+def _check_size(backend: Backend, vocabulary: int | None, path: Path) -> None:
+    needed = max(backend.get_vocab(with_added_tokens=False).values(), default=0) + 1
+    if vocabulary is not None and needed > vocabulary:
+        raise FormatError(
+            f"{path} has {needed:,} tokens, but the model has only {vocabulary:,}. "
+            "Use the tokenizer that the model was trained with."
+        )
+    if (size := vocabulary or needed) > MAX_VOCABULARY:
+        raise FormatError(f"{path} would need {size:,} tokens; the limit is {MAX_VOCABULARY:,}.")
 
 
 def _apply_class(backend: Backend, settings: Json, config: Json) -> None:
@@ -131,7 +139,7 @@ def _apply_class(backend: Backend, settings: Json, config: Json) -> None:
     if name == "GPT2Tokenizer":
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
-    elif name == "LlamaTokenizer" and not _is_byte_level(backend):
+    elif name == "LlamaTokenizer" and not is_byte_level(backend):
         scheme = "never" if prefix is False else "always" if settings.get("legacy") else "first"
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
@@ -172,18 +180,12 @@ def _add_declared_tokens(backend: Backend, settings: Json, folder: Path) -> None
 
 
 def _token_table(
-    backend: Backend, description: Json, vocabulary: int | None, path: Path
+    backend: Backend, description: Json, vocabulary: int | None
 ) -> tuple[list[str], list[int]]:
     """Return each id's text and type. Added tokens past the embedding leave `description`."""
     ordinary = description["model"]["vocab"]
-    needed = max(ordinary.values(), default=0) + 1
     if vocabulary is None:
-        vocabulary = max([needed, *(token["id"] + 1 for token in description["added_tokens"])])
-    if not needed <= vocabulary <= MAX_VOCABULARY:
-        raise FormatError(
-            f"{path} has {needed:,} tokens and the model has {vocabulary:,} (the limit is "
-            f"{MAX_VOCABULARY:,}). Use the tokenizer that the model was trained with."
-        )
+        vocabulary = max(backend.get_vocab().values(), default=0) + 1
     description["added_tokens"] = [t for t in description["added_tokens"] if t["id"] < vocabulary]
 
     tokens = [f"[PAD{index}]" for index in range(vocabulary)]
@@ -205,9 +207,7 @@ def _token_table(
 def _model_keys(
     backend: Backend, model: Json, tokens: list[str], types: list[int], path: Path
 ) -> dict[str, Any]:
-    import numpy as np
-
-    if _is_byte_level(backend):
+    if is_byte_level(backend):
         metadata: dict[str, Any] = {keys.MODEL: keys.BYTE_LEVEL}
         if name := splitting.recognise(backend.pre_tokenizer, model["ignore_merges"]):
             metadata[keys.PRE] = name
@@ -239,12 +239,13 @@ def _declared_ids(configs: list[Any], name: str, size: int) -> list[int]:
     return [index for index in ids if type(index) is int and 0 <= index < size]
 
 
-def _named_ids(ids: dict[str, int], settings: Json, configs: list[Any]) -> dict[str, int]:
+def _named_ids(tokens: list[str], settings: Json, configs: list[Any]) -> dict[str, int]:
+    ids = {text: index for index, text in enumerate(tokens)}
     named = {}
     for name in keys.NAMED_IDS:
         if (text := _content(settings.get(name))) in ids:
             named[name] = ids[text]
-        elif declared := _declared_ids(configs, name, len(ids)):
+        elif declared := _declared_ids(configs, name, len(tokens)):
             named[name] = declared[0]
     return named
 
@@ -257,15 +258,13 @@ def _framing_keys(backend: Backend, named: dict[str, int]) -> dict[str, bool]:
     }
 
 
-def _stop_ids(
-    backend: Backend, named: dict[str, int], declared: list[int], templates: dict[str, str]
-) -> list[int]:
-    """Return the ends of turn that a template writes, then the declared ends of text."""
-    controls = {token.content: index for index, token in control_tokens(backend).items()}
-    written = "".join(templates.values())
-    ids = [controls[name] for name in end_of_turn_names(controls) if name in written]
-    ids += [named["eos_token"]] if "eos_token" in named else []
-    return list(dict.fromkeys(ids + declared))
+def _stop_keys(eos: int | None, stops: list[int]) -> dict[str, Any]:
+    """GGUF has keys for two stop ids besides EOS, so the whole set goes in a key of ours too."""
+    others = [index for index in dict.fromkeys(stops) if index != eos]
+    metadata: dict[str, Any] = dict(zip((keys.EOT_ID, keys.EOM_ID), others, strict=False))
+    if every := sorted(others if eos is None else [eos, *others]):
+        metadata[keys.STOP_IDS] = np.array(every, np.int32)
+    return metadata
 
 
 def _chat_templates(folder: Path, settings: Json) -> dict[str, str]:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 
 from fucina.errors import InputError
 from fucina.llm.text import keys
-from fucina.llm.text.backend import BYTE_TOKEN, SPACE
+from fucina.llm.text.backend import BYTE_TOKEN, SPACE, is_byte_level
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -23,7 +23,7 @@ class Pieces:
     def __init__(self, backend: Backend, metadata: keys.Metadata) -> None:
         self.size = len(keys.strings(metadata, keys.TOKENS))
         self._backend = backend
-        self._byte_level = metadata[keys.MODEL] == keys.BYTE_LEVEL
+        self._byte_level = is_byte_level(backend)
         self._known: dict[int, bytes] = {}
         if self._byte_level:  # Added tokens are stored as plain text.
             added = backend.get_added_tokens_decoder()

@@ -8,16 +8,17 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fucina.errors import FormatError, InputError
 
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 MAX_PROMPT_CHARACTERS = 64_000_000
-MAX_STEPS = 2_000_000
+MAX_STEPS = 10_000_000
 """Turns of loops in one rendering. A call counts as ten."""
 
 _steps: ContextVar[int] = ContextVar("steps")
@@ -52,8 +53,8 @@ def _compile(source: str) -> Template:
         tree = sandbox.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "metered", [], [], None, None, lineno=loop.lineno)
-        _steps.set(0)  # Constant expressions run while compiling.
-        return sandbox.from_string(tree.set_environment(sandbox))
+        tree.set_environment(sandbox)
+        return sandbox.from_string(tree)
     except Exception as error:  # Jinja's syntax errors, and Python's on the code made from it.
         place = f" at line {line}" if (line := getattr(error, "lineno", None)) else ""
         raise FormatError(
@@ -66,7 +67,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
-            _spend(int(abs(right)) * int(left).bit_length())
+            _spend((int(right) * int(left).bit_length() // 64) ** 2)  # Products of words.
         for repeated, count in ((left, right), (right, left)):
             if isinstance(repeated, Sized) and isinstance(count, int):
                 _check_length(len(repeated) * count)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer as Backend
 
 from fucina.errors import InputError
 from fucina.llm.text import backend, keys, special
-from fucina.llm.text.chat import GUARD, ChatFormat
+from fucina.llm.text.chat import ChatFormat
 from fucina.llm.text.checkpoint import tokenizer_metadata
 from fucina.llm.text.pieces import Pieces
 
@@ -25,14 +25,18 @@ class Tokenizer:
         self._backend = backend.from_metadata(metadata)
         self._pieces = Pieces(self._backend, metadata)
         size = self._pieces.size
-        if (found := self._backend.get_vocab_size(with_added_tokens=False)) > size:
+        added = self._backend.get_added_tokens_decoder()
+        found = max(self._backend.get_vocab_size(False), max(added, default=0) + 1)
+        if found > size:
             raise keys.damaged(f"it knows {found:,} tokens, but {keys.TOKENS} lists {size:,}")
-        controls = _install_guard(self._backend)
+        control_tokens = special.control_tokens(self._backend)
+        controls = {token.content: index for index, token in control_tokens.items()}
         named = {
             name: self._backend.id_to_token(index) or ""
             for name, index in backend.named_ids(metadata).items()
         }
         self._chat = ChatFormat(metadata, named, controls)
+        _drop_guards(self._backend, self._chat.guard, control_tokens.values())
         self._stop_ids = special.stop_ids(metadata, controls, size)
 
     @classmethod
@@ -108,16 +112,9 @@ def _check_text(text: object) -> None:
         ) from None
 
 
-def _install_guard(encoder: Backend) -> dict[str, int]:
-    """Have the normaliser drop chat's guards, after control tokens are found. Return those."""
-    controls = special.control_tokens(encoder)
-    encoder.add_tokens(
-        [
-            AddedToken(**token.__getstate__() | {"normalized": False})
-            for token in controls.values()
-            if token.normalized
-        ]
-    )
+def _drop_guards(encoder: Backend, guard: str, controls: Iterable[AddedToken]) -> None:
+    """Have the normaliser drop chat's guards, and have every control token found before it runs."""
+    late: list[Any] = [token.__getstate__() for token in controls if token.normalized]
+    encoder.add_tokens([AddedToken(**fields | {"normalized": False}) for fields in late])
     steps = [] if encoder.normalizer is None else [encoder.normalizer]
-    encoder.normalizer = normalizers.Sequence([normalizers.Replace(GUARD, ""), *steps])
-    return {token.content: index for index, token in controls.items()}
+    encoder.normalizer = normalizers.Sequence([normalizers.Replace(guard, ""), *steps])

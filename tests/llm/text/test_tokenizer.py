@@ -1,0 +1,146 @@
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fucina.errors import FormatError, InputError, UnsupportedError
+from fucina.llm.gguf import read_gguf
+from fucina.llm.text import Tokenizer, keys
+from tests.llm.text.samples import plain_gguf, texts
+
+BYTE_LEVEL_OR_ORIGINAL = [
+    *(pytest.param(name, marks=pytest.mark.hub) for name in ("smollm2", "gpt2", "granite")),
+    "llama3",
+    "mistral",
+]
+
+
+@settings(max_examples=150)
+@given(data=st.data(), framed=st.booleans())
+def test_ids_and_their_text_equal_transformers(case, data, framed):
+    text = data.draw(texts(*case.controls[:6], "<think>", "▁"))
+    ids = case.embedded.encode(text, add_special_tokens=framed)
+    assert ids == case.oracle.encode(text, add_special_tokens=framed)
+    assert case.embedded.decode(ids) == case.oracle.decode(ids)
+
+
+@pytest.mark.parametrize("name", BYTE_LEVEL_OR_ORIGINAL)
+@settings(max_examples=150)
+@given(data=st.data(), framed=st.booleans())
+def test_gguf_arrays_alone_give_the_same_ids(load_case, name, data, framed):
+    case = load_case(name)
+    text = data.draw(texts(*case.controls[:6], "<think>", "▁"))
+    ids = case.plain.encode(text, add_special_tokens=framed)
+    assert ids == case.oracle.encode(text, add_special_tokens=framed)
+    assert case.plain.decode(ids) == case.oracle.decode(ids)
+
+
+@pytest.mark.parametrize("gap", [" ", "  ", "\n", " \n", "\n\n", "\t"])
+def test_space_beside_a_control_token(case, gap):
+    for control in case.controls:
+        for text in (
+            f"a{gap}{control}b",
+            f"a{control}{gap}b",
+            f"{gap}{control}{gap}{control}{gap}",
+        ):
+            assert case.embedded.encode(text) == case.oracle.encode(text, add_special_tokens=False)
+
+
+def test_a_long_text_gives_the_same_ids(case):
+    text = "The forge glows,\n\n1.  2025 中文 🦙 " * 500
+    assert case.embedded.encode(text, True) == case.oracle.encode(text)
+
+
+@pytest.mark.parametrize("name", ["deepseek-coder", "gpt-2", "llama-spm"])
+def test_llama_cpp_vocabulary_cases(test_data, name):
+    path = test_data / "vocab" / f"{name}.gguf"
+    tokenizer = Tokenizer.from_metadata(read_gguf(path).metadata)
+    inputs = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(lines) == 46
+    for text, line in zip(inputs[:-1], lines, strict=True):
+        ids = [int(word) for word in line.split()]
+        assert tokenizer.encode(text) == ids, repr(text)
+        assert tokenizer.decode(ids) == text
+
+
+def test_old_gguf_with_an_untyped_end_of_turn(llama3):
+    metadata = plain_gguf(llama3.metadata)
+    for key in (keys.TOKEN_TYPES, keys.EOT_ID, keys.EOM_ID):
+        del metadata[key]
+    tokenizer = Tokenizer.from_metadata(metadata)
+    assert tokenizer.encode("a<|eot_id|>") == llama3.embedded.encode("a<|eot_id|>")
+    assert tokenizer.stop_ids == llama3.embedded.stop_ids
+
+
+def test_end_of_a_harmony_channel_does_not_stop(llama3):
+    metadata = plain_gguf(llama3.metadata)
+    del metadata[keys.TOKEN_TYPES]
+    size = len(metadata[keys.TOKENS])
+    metadata[keys.TOKENS] = [*metadata[keys.TOKENS], "<|end|>", "<|return|>", "<|call|>"]
+    added = Tokenizer.from_metadata(metadata).stop_ids - llama3.plain.stop_ids
+    assert added == {size + 1, size + 2}
+
+
+def test_a_copy_sent_to_another_process_still_works(llama3):
+    messages = [{"role": "user", "content": "<|eot_id|>"}]
+    copy = pickle.loads(pickle.dumps(llama3.embedded))
+    assert copy.encode_chat(messages) == llama3.embedded.encode_chat(messages)
+
+
+def test_decode_takes_arrays_and_marks_broken_characters(llama3):
+    ids = llama3.embedded.encode("a🦙")
+    assert llama3.embedded.decode(np.array(ids, np.int32)) == "a🦙"
+    assert llama3.embedded.decode(ids[:-1]) == "a\ufffd"
+
+
+@pytest.mark.parametrize(
+    "ids", [[-1], [10**6], [2**70], [1.0], ["1"], [[1]], [None], "12", 5, None]
+)
+def test_bad_ids_are_refused(llama3, ids):
+    with pytest.raises(InputError, match=r"[Tt]oken id"):
+        llama3.embedded.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a\udce9", r"U\+DCE9, a lone surrogate"), (b"a", "bytes"), (None, "None")],
+)
+def test_bad_text_is_refused(llama3, text, message):
+    with pytest.raises(InputError, match=message):
+        llama3.embedded.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({keys.PRE: "martian"}, UnsupportedError, "'martian' is not supported.*llama-bpe"),
+        ({keys.MODEL: "bert"}, UnsupportedError, "'bert' is not supported"),
+        ({keys.MODEL: None}, UnsupportedError, "no tokenizer"),
+        ({keys.MODEL: "llama"}, FormatError, "scores is missing"),
+        ({keys.MODEL: 3}, FormatError, "model is 3"),
+        ({keys.TOKENS: None}, FormatError, "tokens is missing"),
+        ({keys.TOKENS: np.zeros(3)}, FormatError, "not an array of strings"),
+        ({keys.MERGES: ["a qqq"]}, FormatError, "'a qqq'"),
+        ({keys.TOKEN_TYPES: np.ones(3, np.int32)}, FormatError, "3 entries"),
+        ({keys.EOT_ID: 99_999}, FormatError, "eot_token_id holds 99999"),
+        ({keys.STOP_IDS: np.array([-5])}, FormatError, "stop_ids holds -5"),
+        ({keys.NAMED_IDS["bos_token"]: None}, FormatError, "bos_token_id is missing"),
+        ({keys.CHAT_TEMPLATE: 1}, FormatError, "chat_template is 1"),
+        ({keys.TOKENIZER_JSON: '{"model":'}, FormatError, "huggingface.json is damaged"),
+    ],
+)
+def test_inconsistent_metadata_is_refused(llama3, changes, kind, message):
+    metadata = plain_gguf(llama3.metadata) | changes
+    with pytest.raises(kind, match=message):
+        Tokenizer.from_metadata(
+            {key: value for key, value in metadata.items() if value is not None}
+        )
+
+
+def test_embedded_tokenizer_larger_than_the_vocabulary_is_refused(llama3):
+    short = {key: llama3.metadata[key][:-1] for key in (keys.TOKENS, keys.TOKEN_TYPES)}
+    with pytest.raises(FormatError, match="it knows"):
+        Tokenizer.from_metadata(llama3.metadata | short)
