@@ -1,0 +1,33 @@
+// Embeddings, read out of the same panels that a tied head multiplies by. A task is a token.
+#include "panel.h"
+
+INLINE void add_row(Layout layout, const uint8_t *table, int row, float scale, float *out) {
+    const uint8_t *panel = table + row / PANEL * panel_bytes(layout);
+    const int v = row % PANEL / LANES, lane = row % LANES;
+    if (!layout.bits) {
+        for (int column = 0; column < COLUMNS; column++) {
+            const int offset = (column * PANEL + v * LANES) * element_bytes(layout.element);
+            out[column] += scale * load_elements(layout.element, panel + offset)[lane];
+        }
+        return;
+    }
+    for (int column = 0; column < COLUMNS; column += 4) {
+        const PackedSlice slice = find_slice(layout, panel, column / SLICE);
+        const Factors factors = unpack_factors(layout, slice, column % SLICE / layout.group, v);
+        const uint32_t codes = unpack_codes(layout, slice, column % SLICE / 4, v)[lane];
+        for (int i = 0; i < 4; i++) {
+            const float steps = (float)((int8_t)(codes >> 8 * i) - zero_code(layout));
+            out[column + i] += scale * (factors.scale[lane] * steps + factors.minimum[lane]);
+        }
+    }
+}
+
+KERNEL void lookup(const Operands *op, Worker *worker) {
+    for_each_task(token, worker, *op->count) {
+        float *out = op->out + token * COLUMNS;
+        memset(out, 0, COLUMNS * sizeof *out);
+        add_row(TABLE_LAYOUT, op->table, op->tokens[token], SCALE, out);
+        if (POSITIONS)
+            add_row(POSITION_LAYOUT, op->position_table, op->positions[token], 1, out);
+    }
+}

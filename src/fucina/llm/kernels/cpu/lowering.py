@@ -1,0 +1,285 @@
+"""From fused operations to CPU launches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fucina.device import Buffer, Contract, Device, Kernel, Launch
+from fucina.device.buffer import Array, ceil_div, round_up
+from fucina.device.cpu import CpuDevice
+from fucina.device.kernel import Constant
+from fucina.llm.formats import Format
+from fucina.llm.kernels import operations as ops
+from fucina.llm.kernels.backend import Backend, Workspace
+from fucina.llm.kernels.cpu import contracts, layout
+
+TOKEN_BLOCK = 64
+"""Tokens that share one unpacking of a panel. Their inputs should fit the second-level cache."""
+SEGMENT = 128
+"""Positions in one piece of a softmax. Results depend on it, in their last bits."""
+SPLIT_TOKENS = 4
+"""Up to this many tokens, attention is also divided among threads along the sequence."""
+
+_NORMS = {"rms": 1, "layer": 2}
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """The blocks of slots that routing made, one expert in each."""
+
+    blocks: Buffer
+    count: Buffer
+
+
+class CpuBackend(Backend):
+    layout = "cpu-panels-1"
+    buckets = (4, 64, 512)
+    transposed_keys = True
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        assert isinstance(device, CpuDevice)
+        self._threads = device.threads
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:
+        return layout.packed_bytes(weight_format, rows, columns)
+
+    def pack(self, weight_format: Format, blocks: Array) -> Array:
+        return layout.pack(weight_format, blocks)
+
+    def lower(self, operation: ops.Operation, workspace: Workspace) -> list[Launch]:
+        match operation:
+            case ops.Lookup():
+                return [self._lookup(operation)]
+            case ops.Turns():
+                return [self._turns(operation)]
+            case ops.Product():
+                return [self._product(operation, workspace)]
+            case ops.ProjectQkv():
+                return [self._project_qkv(operation, workspace)]
+            case ops.Attend():
+                return [self._attend(operation, workspace)]
+            case ops.MixExperts():
+                return self._mix_experts(operation, workspace)
+            case ops.Sample():
+                return [self._sample(operation, workspace)]
+            case ops.Randomise(pattern, free, seed, out):
+                kernel = self._kernel(contracts.RANDOMISE)
+                return [kernel.bind(pattern=pattern, free=free, seed=seed, out=out)]
+
+    def _kernel(self, contract: Contract, **constants: Constant) -> Kernel:
+        key = (contract, *constants.items())
+        if key not in self._kernels:
+            source = Path(__file__).with_name(f"{contract.name}.c")
+            self._kernels[key] = Kernel(contract, source, constants)
+        return self._kernels[key]
+
+    def _lookup(self, op: ops.Lookup) -> Launch:
+        places = op.position_table or op.table
+        kernel = self._kernel(
+            contracts.LOOKUP,
+            COLUMNS=op.table.columns,
+            SCALE=float(op.scale),
+            TABLE_LAYOUT=layout.layout_literal(op.table.format),
+            TABLE_BYTES=_packed_size(op.table),
+            POSITIONS=op.position_table is not None,
+            POSITION_LAYOUT=layout.layout_literal(places.format),
+            POSITION_TABLE_BYTES=_packed_size(places),
+        )
+        return kernel.bind(
+            count=op.batch.count,
+            tokens=op.batch.tokens,
+            positions=op.batch.positions,
+            table=op.table.data,
+            position_table=op.position_table and op.position_table.data,
+            out=op.out,
+        )
+
+    def _turns(self, op: ops.Turns) -> Launch:
+        return self._kernel(contracts.TURNS).bind(
+            count=op.batch.count,
+            positions=op.batch.positions,
+            frequencies=op.frequencies,
+            out=op.out,
+        )
+
+    def _product(
+        self, op: ops.Product, workspace: Workspace, routed: _Blocks | None = None
+    ) -> Launch:
+        gate = op.gate or op.affine
+        matrices = {"WEIGHTS": op.affine.weights, "GATE": gate.weights}
+        constants, buffers = _inputs(matrices, op.norm, op.out.shape[0], workspace)
+        kernel = self._kernel(
+            contracts.PRODUCT[bool(constants["ROUNDED_INPUT"])],
+            **constants,
+            ROWS=op.affine.weights.rows,
+            WEIGHTS_BYTES=_packed_size(op.affine.weights),
+            GATE_WEIGHTS_BYTES=_packed_size(gate.weights),
+            BIASED=op.affine.bias is not None,
+            GATED=op.gate is not None,
+            GATE_BIASED=op.gate is not None and gate.bias is not None,
+            ACTIVATION=(op.activation or "no_activation").upper(),
+            SCALE=float(op.scale),
+            ACCUMULATE=op.accumulate,
+            GATHER=op.rows is not None,
+            EXPERTS=routed is not None,
+        )
+        return kernel.bind(
+            **buffers,
+            count=op.count,
+            x=op.x,
+            rows=op.rows,
+            blocks=routed and routed.blocks,
+            block_count=routed and routed.count,
+            weights=op.affine.weights.data,
+            bias=op.affine.bias,
+            gate_weights=op.gate and op.gate.weights.data,
+            gate_bias=op.gate and op.gate.bias,
+            out=op.out,
+        )
+
+    def _project_qkv(self, op: ops.ProjectQkv, workspace: Workspace) -> Launch:
+        parts = {"QUERY": op.query, "KEY": op.key, "VALUE": op.value}
+        matrices = {name: part.weights for name, part in parts.items()}
+        constants, buffers = _inputs(matrices, op.norm, op.x.shape[0], workspace)
+        for name, part in parts.items():
+            constants[f"{name}_BYTES"] = _packed_size(part.weights)
+            constants[f"{name}_BIASED"] = part.bias is not None
+            buffers |= {name.lower(): part.weights.data, f"{name.lower()}_bias": part.bias}
+        kernel = self._kernel(
+            contracts.PROJECT_QKV[bool(constants["ROUNDED_INPUT"])],
+            **constants,
+            **_head_constants(op.kv),
+            ROTARY=op.turns is not None,
+        )
+        return kernel.bind(
+            **buffers, **_paging(op.batch, op.kv), x=op.x, turns=op.turns, queries=op.queries
+        )
+
+    def _attend(self, op: ops.Attend, workspace: Workspace) -> Launch:
+        kernel = self._kernel(
+            contracts.ATTEND,
+            **_head_constants(op.kv),
+            SEGMENT=SEGMENT,
+            SCALE=float(op.scale),
+            WINDOW=op.window,
+        )
+        segments = ceil_div(op.batch.page_table.shape[1] * ops.PAGE, SEGMENT)
+        shape = (SPLIT_TOKENS, op.kv.heads.query, segments, op.kv.heads.size + 2)
+        partials = workspace(shape, np.float32)
+        return kernel.bind(
+            **_paging(op.batch, op.kv), queries=op.queries, partials=partials, out=op.out
+        )
+
+    def _mix_experts(self, op: ops.MixExperts, workspace: Workspace) -> list[Launch]:
+        capacity, width = op.x.shape
+        experts, slots = op.router.rows, capacity * op.used
+        scores = workspace((capacity, experts), np.float32)
+        hidden = workspace((slots, op.up.rows), np.float32)
+        outputs = workspace((slots, width), np.float32)
+        token_of_slot, slot_count = workspace((slots,), np.int32), workspace((1,), np.int32)
+        blocks = workspace((experts + slots // TOKEN_BLOCK,), contracts.TOKEN_BLOCK)
+        routed = _Blocks(blocks, workspace((1,), np.int32))
+        choices = {
+            "count": op.count,
+            "shares": workspace((capacity, op.used), np.float32),
+            "slot_of_choice": workspace((capacity, op.used), np.int32),
+        }
+
+        score = ops.Product(op.count, op.x, ops.Affine(op.router), scores, op.norm)
+        route = self._kernel(
+            contracts.ROUTE, EXPERTS=experts, USED=op.used, TOKEN_BLOCK=TOKEN_BLOCK
+        )
+        gate, up = ops.Affine(op.gate), ops.Affine(op.up)
+        widen = ops.Product(
+            slot_count, op.x, up, hidden, op.norm, gate, op.activation, rows=token_of_slot
+        )
+        narrow = ops.Product(slot_count, hidden, ops.Affine(op.down), outputs)
+        quantised = any(weights.format.quantised for weights in (op.gate, op.up, op.down))
+        combine = self._kernel(
+            contracts.COMBINE[quantised], USED=op.used, WIDTH=width, SCALE=float(op.scale)
+        )
+        return [
+            self._product(score, workspace),
+            route.bind(
+                **choices,
+                scores=scores,
+                token_of_slot=token_of_slot,
+                slot_count=slot_count,
+                blocks=routed.blocks,
+                block_count=routed.count,
+            ),
+            self._product(widen, workspace, routed),
+            self._product(narrow, workspace, routed),
+            combine.bind(**choices, outputs=outputs, x=op.x),
+        ]
+
+    def _sample(self, op: ops.Sample, workspace: Workspace) -> Launch:
+        vocabulary = op.logits.shape[1]
+        return self._kernel(contracts.SAMPLE, VOCABULARY=vocabulary).bind(
+            count=op.count,
+            logits=op.logits,
+            settings=op.settings,
+            adjustments=op.adjustments,
+            masks=op.masks,
+            workspace=workspace((self._threads, 3, round_up(vocabulary, 64)), np.float32),
+            tokens=op.tokens,
+        )
+
+
+def _packed_size(weights: ops.Weights) -> int:
+    one = layout.packed_bytes(weights.format, weights.rows, weights.columns)
+    return max(weights.experts, 1) * one
+
+
+def _inputs(
+    matrices: Mapping[str, ops.Weights],
+    norm: ops.Normalisation | None,
+    capacity: int,
+    workspace: Workspace,
+) -> tuple[dict[str, Constant], dict[str, Buffer | None]]:
+    """Return the constants and buffers of `inputs.h`, for matrices that share their input."""
+    formats = list(dict.fromkeys(weights.format for weights in matrices.values()))
+    columns = next(iter(matrices.values())).columns
+    as_floats = not all(each.quantised for each in formats)
+    rounded = any(each.quantised for each in formats)
+    input_bytes = columns // layout.SLICE * (layout.SLICE + 8 + 8 * len(formats))
+    constants: dict[str, Constant] = {
+        "COLUMNS": columns,
+        "TOKEN_BLOCK": TOKEN_BLOCK,
+        "NORM": _NORMS[norm.kind] if norm else 0,
+        "EPSILON": float(norm.epsilon) if norm else 0.0,
+        "FLOAT_INPUT": as_floats,
+        "ROUNDED_INPUT": rounded,
+        "INPUT_BYTES": input_bytes,
+        "LAYOUTS": len(formats),
+        **{f"LAYOUT_{i}": layout.layout_literal(each) for i, each in enumerate(formats)},
+        **{f"{name}_LAYOUT": formats.index(weights.format) for name, weights in matrices.items()},
+    }
+    buffers = {
+        "norm_weight": norm.weight if norm else None,
+        "norm_bias": norm.bias if norm else None,
+        "values": workspace((capacity, columns), np.float32) if as_floats else None,
+        "slices": workspace((capacity, input_bytes), np.uint8) if rounded else None,
+    }
+    return constants, buffers
+
+
+def _head_constants(kv: ops.KvLayer) -> dict[str, Constant]:
+    heads = kv.heads
+    sizes = {"HEADS": heads.query, "KV_HEADS": heads.kv, "SIZE": heads.size, "PAGE": ops.PAGE}
+    return {**sizes, "KV": kv.pool.dtype}
+
+
+def _paging(batch: ops.Batch, kv: ops.KvLayer) -> dict[str, Buffer | int]:
+    return {
+        "count": batch.count,
+        "positions": batch.positions,
+        "sequences": batch.sequences,
+        "page_table": batch.page_table,
+        "pool": kv.pool,
+        "layer": kv.layer,
+    }

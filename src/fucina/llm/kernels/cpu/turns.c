@@ -1,0 +1,13 @@
+// A task is a token. Angles are doubles: at position 100,000 a float's last place is 0.008.
+#include <math.h>
+
+KERNEL void turns(const Operands *op, Worker *worker) {
+    for_each_task(token, worker, *op->count) {
+        float *out = op->out + token * op->pairs * 2;
+        for (int pair = 0; pair < op->pairs; pair++) {
+            const double angle = op->positions[token] * op->frequencies[pair];
+            out[2 * pair] = (float)cos(angle);
+            out[2 * pair + 1] = (float)sin(angle);
+        }
+    }
+}
