@@ -186,6 +186,8 @@ def test_a_checkpoint_without_a_tokenizer(tmp_path):
         ("tokenizer_config.json", b'{"chat_template": 5}', "must be a string"),
         ("tokenizer_config.json", b'{"added_tokens_decoder": {"1": 2}}', "added tokens"),
         ("generation_config.json", b"[]", "JSON object"),
+        ("generation_config.json", b'{"eos_token_id": [1, 2.0]}', "eos_token_id .* holds 2.0"),
+        ("config.json", b'{"eos_token_id": "2"}', "whole number"),
         ("chat_template.jinja", b"caf\xe9", "not UTF-8"),
     ],
     ids=lambda value: str(value)[:30],

@@ -75,6 +75,12 @@ def test_old_gguf_with_an_untyped_end_of_turn(llama3):
     assert tokenizer.stop_ids == llama3.embedded.stop_ids
 
 
+def test_old_gguf_with_an_untyped_eos(mistral):
+    metadata = plain_gguf(mistral.metadata)
+    del metadata[keys.TOKEN_TYPES]
+    assert Tokenizer.from_metadata(metadata).encode("<s></s>") == [1, 2]
+
+
 def test_end_of_a_harmony_channel_does_not_stop(llama3):
     metadata = plain_gguf(llama3.metadata)
     del metadata[keys.TOKEN_TYPES]

@@ -101,9 +101,10 @@ def _token_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:
     types: list[int] = [TokenType.NORMAL] * len(tokens)
     if keys.TOKEN_TYPES in metadata:
         types = keys.numbers(metadata, keys.TOKEN_TYPES, len(tokens))
-    # Old converters left tokens such as <|im_end|> typed as ordinary text.
+    # Old converters left tokens such as </s> and <|im_end|> typed as ordinary text.
+    named = set(named_ids(metadata).values())
     for index, text in enumerate(tokens):
-        if text.endswith(">") and len(text) > len("<||>") and looks_like_control(text):
+        if text.startswith("<") and (index in named or looks_like_control(text)):
             types[index] = TokenType.CONTROL
     return types
 

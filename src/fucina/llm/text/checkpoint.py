@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ MAX_FILE_BYTES = 128_000_000
 MAX_VOCABULARY = 2**22
 
 Json = dict[str, Any]
+Configs = list[tuple[Path, Any]]
+"""The objects that may declare token ids, each with its file, in order of precedence."""
 
 
 def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str, Any]:
@@ -51,7 +54,8 @@ def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str,
     text = _read_text(path)
     if text is None:
         return {keys.MODEL: keys.NO_TOKENIZER}
-    config = _read_json(folder / "config.json")
+    config_path, generation_path = folder / "config.json", folder / "generation_config.json"
+    config = _read_json(config_path)
     settings = _read_settings(folder)
     backend = from_json(text, str(path))
     _check_size(backend, vocabulary, path)
@@ -62,7 +66,11 @@ def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str,
     tokens, types = _token_table(backend, description, vocabulary)
     templates = _chat_templates(folder, settings)
     metadata = _model_keys(backend, description["model"], tokens, types, path)
-    configs = [_read_json(folder / "generation_config.json"), config, config.get("text_config")]
+    configs = [
+        (generation_path, _read_json(generation_path)),
+        (config_path, config),
+        (config_path, config.get("text_config")),
+    ]
     named = _named_ids(tokens, settings, configs)
     metadata |= {keys.NAMED_IDS[name]: index for name, index in named.items()}
     metadata |= _framing_keys(backend, named)
@@ -232,14 +240,22 @@ def _model_keys(
     }
 
 
-def _declared_ids(configs: list[Any], name: str, size: int) -> list[int]:
+def _declared_ids(configs: Configs, name: str, size: int) -> list[int]:
     """Return the ids that the configs give for a token. Defaults left in them may not exist."""
-    values = [config.get(f"{name}_id") for config in configs if isinstance(config, dict)]
-    ids = [index for value in values for index in (value if isinstance(value, list) else [value])]
-    return [index for index in ids if type(index) is int and 0 <= index < size]
+    ids = []
+    for path, config in configs:
+        value = config.get(f"{name}_id") if isinstance(config, dict) else None
+        for index in value if isinstance(value, list) else [] if value is None else [value]:
+            if type(index) is not int:
+                raise FormatError(
+                    f"{name}_id in {path} holds {reprlib.repr(index)}. "
+                    "Write each id as a whole number, with no point or quotes."
+                )
+            ids.append(index)
+    return [index for index in ids if 0 <= index < size]
 
 
-def _named_ids(tokens: list[str], settings: Json, configs: list[Any]) -> dict[str, int]:
+def _named_ids(tokens: list[str], settings: Json, configs: Configs) -> dict[str, int]:
     ids = {text: index for index, text in enumerate(tokens)}
     named = {}
     for name in keys.NAMED_IDS:

@@ -1,5 +1,6 @@
 """Which tokens steer a conversation, and which of those end a reply."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from tokenizers import AddedToken
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer as Backend
 from fucina.llm.text import keys
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
+_CONTROL_SHAPE = re.compile(f"<[|{_BAR}].+[|{_BAR}]>")
 
 _END_OF_TURN = (
     *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|eot|>", "<|EOT|>"),
@@ -21,7 +23,7 @@ _END_OF_TEXT = (
 
 def looks_like_control(text: str) -> bool:
     """Checkpoints often fail to flag `<|role|>` tokens as special, so their shape counts too."""
-    return any(text.startswith(f"<{bar}") and text.endswith(f"{bar}>") for bar in ("|", _BAR))
+    return _CONTROL_SHAPE.fullmatch(text) is not None
 
 
 def control_tokens(backend: Backend) -> dict[int, AddedToken]:
