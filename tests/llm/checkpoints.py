@@ -1,7 +1,9 @@
 """Small random models, made and saved by transformers, for tests of whole models."""
 
 import functools
+import json
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -115,3 +117,17 @@ def _randomise(model):
             # GPT-2's layers keep their matrices as [inputs, outputs].
             inputs = parameter.shape[0 if ".c_" in name else -1]
             parameter.copy_(1.4 * noise / inputs**0.5)
+
+
+def edit_json(path, **changes):
+    """Set some fields of a JSON file. `...` removes a field."""
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in fields.items() if value is not ...}))
+
+
+def edit_weights(folder, changes):
+    """Set some tensors of a checkpoint. None removes a tensor."""
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes()) | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    safetensors.torch.save_file(kept, path)

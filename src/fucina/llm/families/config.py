@@ -21,7 +21,7 @@ GATED_NAMES: dict[str, Target] = {
 _MATHEMATICS = re.compile(
     r"rope|rotary|alibi|position|att(n|ention)|window|head|qk|norm|bias|expert|moe|rout"
     r"|scal(e|ing)|multiplier|cap(ping)?($|_)|clip|clamp|logit|(^|_)act(ivation)?($|_)|mlp|ffn"
-    r"|residual|layer|embed|quant|lora|spars|causal|hidden"
+    r"|residual|layer|embed|quant|lora|spars|causal|hidden|intermediate"
 )
 _BOOKKEEPING = re.compile(
     r"^_|^output_|^summary_|^use_flash|^(freeze|tune)_|drop|loss|_version$|_implementation$"
