@@ -45,6 +45,9 @@ def graph_from_config(folder, changes):
         ("llama", {"partial_rotary_factor": 0.5}, "'partial_rotary_factor' is 0.5"),
         ("llama", {"rope_interleaved": True}, "'rope_interleaved'"),
         ("llama", {"attn_logit_softcapping": 50.0}, "'attn_logit_softcapping'"),
+        ("llama", {"is_causal": False}, "'is_causal' is False"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "'layer_types'"),
         ("llama", {"sliding_window": 8}, "'sliding_window'"),
         ("llama", {"quantization_config": {"bits": 4}}, "already quantised"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "code of its own"),
@@ -96,7 +99,9 @@ def test_notes_that_tools_leave_in_a_config_are_let_through(models):
         "transformers.js_config": {"dtype": "q4"},
         "unsloth_fixed": True,
         "rope_interleaved": False,
-        "sliding_window": None,
+        "layer_types": ["full_attention"] * 2,
+        "sliding_window": 4096,
+        "use_sliding_window": False,
     }
     folder = models / "llama"
     assert graph_from_config(folder, notes).weights == graph_from_config(folder, {}).weights

@@ -1,6 +1,7 @@
 """Opens a model for running: a GGUF file as it is, and a checkpoint compiled once."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ def open_artifact(
 
     preset = presets.DEFAULT if quant is None else presets.writable_preset(quant)
     model, state = _cache_names(location)
-    path = cache_dir("artifacts") / model / f"{preset}-{state}.gguf"
+    path = cache_dir("artifacts") / f"{model}.{preset}.{state}.gguf"
     if file := _cached(path):
         return file
     blueprint = plan_artifact(location, quant)
@@ -42,10 +43,10 @@ def open_artifact(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A second process waits for the first one's artifact, and never replaces it under it.
-        with FileLock(path.parent / f"{preset}.lock"):
+        with FileLock(path.with_name(f"{model}.lock")):
             if file := _cached(path):
                 return file
-            _remove_stale(path, state)
+            _remove_stale(path.parent, model, state)
             write_artifact(blueprint, path)
     except OSError as error:
         raise StorageError(
@@ -69,14 +70,12 @@ def _open(path: Path, quant: str | None = None) -> GgufFile:
 
 def _cached(path: Path) -> GgufFile | None:
     try:
-        return _open(path) if path.exists() else None
+        return _open(path) if os.path.exists(path) else None  # noqa: PTH110 (this never raises)
     except FormatError:
         log.info("The cached artifact is damaged, so it is compiled again.")
         with suppress(OSError):
             path.unlink()
         return None
-    except OSError as error:
-        raise StorageError(f"Could not read {path}: {error.strerror}.") from error
 
 
 def _cache_names(location: HubId | Folder) -> tuple[str, str]:
@@ -96,8 +95,8 @@ def _short_digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _remove_stale(path: Path, state: str) -> None:
-    for other in path.parent.glob("*.gguf"):
-        if not other.stem.endswith(state):
+def _remove_stale(cache: Path, model: str, state: str) -> None:
+    for path in cache.glob("*.gguf"):
+        if path.stem.rsplit(".", 2)[0] == model and not path.stem.endswith(state):
             with suppress(OSError):
-                other.unlink()
+                path.unlink()

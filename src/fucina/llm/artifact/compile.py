@@ -18,9 +18,9 @@ from fucina.llm.sources import Location, Source, SourceName, locate, open_source
 from fucina.progress import log, progress
 from fucina.storage import require_disk
 
-# A chunk and its temporaries take about 5 MB, and at most two for each thread are under way.
+# A chunk and its temporaries take about 5 MB, and only a few are under way at a time.
 _CHUNK_WEIGHTS = 2**18
-_THREADS = min(os.cpu_count() or 1, 4)
+_MAX_THREADS = 4
 _QUANTIZATION_VERSION = 2  # llama.cpp's number for today's block layouts
 
 
@@ -51,14 +51,19 @@ class Blueprint:
         return gguf_size(self.metadata({}, {}), self.tensors)
 
 
-def compile_artifact(source: SourceName, output: SourceName, quant: str | None = None) -> Path:
+def compile_artifact(
+    source: SourceName, output: SourceName, quant: str | None = None, *, threads: int | None = None
+) -> Path:
     """Compile a hub id, a checkpoint's folder or a GGUF file to `output`, and return that path.
 
     `quant` is F32, F16, BF16, Q8_0 or Q4_0. The default is Q8_0, except that a GGUF file which is
-    already quantised keeps its formats.
+    already quantised keeps its formats. At most `threads` threads, and never more than four, round the
+    weights; their number does not change the result.
     """
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
     path = _output_path(output)
-    write_artifact(plan_artifact(locate(source), quant), path)
+    write_artifact(plan_artifact(locate(source), quant), path, threads)
     return path
 
 
@@ -82,7 +87,7 @@ def plan_artifact(location: Location, quant: str | None) -> Blueprint:
     return Blueprint(source, preset, choices, tensors)
 
 
-def write_artifact(blueprint: Blueprint, path: Path) -> None:
+def write_artifact(blueprint: Blueprint, path: Path, threads: int | None = None) -> None:
     """Fetch what the source lacks, and write the artifact. Too little disk is refused first."""
     source, size = blueprint.source, blueprint.size()
     try:
@@ -96,9 +101,10 @@ def write_artifact(blueprint: Blueprint, path: Path) -> None:
         download.fetch()
     log.info("Compiling %s to %s (%s).", source.name, blueprint.quant, format_bytes(size))
 
+    threads = min(threads or os.cpu_count() or 1, _MAX_THREADS)
     digests: dict[str, str] = {}
     files: dict[str, str] = {}
-    with progress("Compiling", size) as advance, ThreadPoolExecutor(_THREADS) as pool:
+    with progress("Compiling", size) as advance, ThreadPoolExecutor(threads) as pool:
 
         def contents(tensor: TensorInfo) -> Iterator[Rows]:
             digest = hashlib.sha256()
@@ -161,7 +167,7 @@ def _in_order(
     pending: deque[Future[Rows]] = deque()
     for item in items:
         pending.append(pool.submit(work, item))
-        if len(pending) == 2 * _THREADS:
+        if len(pending) == 2 * _MAX_THREADS:
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()

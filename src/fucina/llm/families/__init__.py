@@ -40,7 +40,7 @@ def convert_checkpoint(values: Mapping[str, Any], tensors: Tensors, origin: str)
     fields = Fields(values, origin)
     family = MODEL_TYPES[fields.get("model_type")]
     settings, renamed = family.convert(fields, tensors)
-    config.refuse_unread(fields)
+    config.refuse_unread(fields, windowed="attention.sliding_window" in settings)
     metadata = {f"{family.architecture}.{key}": value for key, value in settings.items()}
     return {"general.architecture": family.architecture} | metadata, renamed
 

@@ -33,6 +33,7 @@ def convert_decoder(config: Fields, tensors: Tensors, feed_forward: dict[str, Ta
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", width // heads)
     config.choice("hidden_act", "silu", "swish")
+    config.choice("is_causal", True)
     rope, derived = _rope(config, head_size)
     settings = {
         "vocab_size": config.count("vocab_size"),
@@ -90,8 +91,15 @@ def refuse_foreign_code(config: Fields) -> None:
         )
 
 
-def refuse_unread(config: Fields) -> None:
+def refuse_unread(config: Fields, windowed: bool) -> None:
     """Refuse a field that the family has not read, if it may change the model's results."""
+    if not windowed:
+        # Some configs spell out that no layer has a window.
+        kinds = config.get("layer_types", [])
+        if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+            config.refuse(["layer_types"])
+        if "use_sliding_window" in config and not config.choice("use_sliding_window", False):
+            config.ignore("sliding_window", "max_window_layers")
     names = [name for name in config.unread() if not _BOOKKEEPING.search(name)]
     config.refuse([name for name in names if _MATHEMATICS.search(name)])
 

@@ -86,7 +86,8 @@ class Fields:
         if names:
             raise UnsupportedError(
                 f"{self._stated(names[0])}, a setting that fucina does not compute for this "
-                f"family. It knows {', '.join(sorted(self._read))}."
+                f"family. It knows {', '.join(sorted(self._read))}. "
+                "If the setting has no effect on the model, remove it."
             )
 
     def invalid(self, name: str, wanted: str) -> FormatError:

@@ -37,6 +37,7 @@ def _convert(config: Fields, tensors: Tensors) -> Converted:
 
 def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
     settings, renamed = convert_decoder(config, tensors, _EXPERT_NAMES)
+    config.choice("activation_function", "silu")
     settings["expert_count"] = config.count("num_local_experts", 8)
     settings["expert_used_count"] = config.count("num_experts_per_tok", 2)
     return settings | _multipliers(config), renamed

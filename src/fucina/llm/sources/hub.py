@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import HfApi, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from fucina.errors import FucinaError, InputError, StorageError, UnsupportedError
@@ -23,26 +22,24 @@ class Snapshot:
     def header(self, name: str) -> dict[str, Any]:
         """Return the header of a safetensors file, without fetching the weights after it."""
         with _hub_errors(self.repository):
-            remote = huggingface_hub.parse_safetensors_file_metadata(
+            remote = HfApi().parse_safetensors_file_metadata(
                 self.repository, name, revision=self.folder.name
             )
         return {tensor: asdict(info) for tensor, info in remote.tensors.items()}
 
     def has(self, name: str) -> bool:
         with _hub_errors(self.repository):
-            return name in huggingface_hub.list_repo_files(
-                self.repository, revision=self.folder.name
-            )
+            return name in HfApi().list_repo_files(self.repository, revision=self.folder.name)
 
     def fetch(self, name: str) -> None:
         with _hub_errors(self.repository):
-            huggingface_hub.hf_hub_download(self.repository, name, revision=self.folder.name)
+            HfApi().hf_hub_download(self.repository, name, revision=self.folder.name)
 
 
 def snapshot(repository: str, names: Sequence[str]) -> Snapshot:
     """Fetch those of some small files that the repository has. Offline, use the cached ones."""
     with _hub_errors(repository):
-        folder = huggingface_hub.snapshot_download(
+        folder = HfApi().snapshot_download(
             repository, allow_patterns=list(names), tqdm_class=_NoBar
         )
     if not any((Path(folder) / name).exists() for name in names):
