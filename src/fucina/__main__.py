@@ -1,0 +1,5 @@
+"""`python -m fucina` is the `fucina` command."""
+
+from fucina.cli import main
+
+main()

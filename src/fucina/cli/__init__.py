@@ -1,0 +1,61 @@
+"""The `fucina` command. Its modules import the heavy parts only inside their commands."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from fucina.cli import artifacts, bench, devices, run
+from fucina.cli.output import printable
+from fucina.errors import FucinaError
+from fucina.progress import log
+from fucina.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("run")(run.run_command)
+app.command("compile")(artifacts.compile_command)
+app.command("inspect")(artifacts.inspect_command)
+app.command("verify")(artifacts.verify_command)
+app.command("bench")(bench.bench_command)
+app.command("devices")(devices.devices_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fucina {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fucina(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Compile and run language models, and train Gaussian splats, on native kernels."""
+
+
+class _Notices(logging.Handler):
+    """Writes to whatever stderr is at the time, which a progress bar replaces while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def main() -> None:
+    """Run a command. A user's error becomes one message on stderr, and exit status 1."""
+    log.handlers = [_Notices()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
+    try:
+        app(prog_name="fucina")
+    except (FucinaError, OSError, MemoryError) as error:
+        sys.exit(f"Error: {printable(str(error)) or 'Out of memory.'}")

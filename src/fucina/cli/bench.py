@@ -1,0 +1,89 @@
+"""`fucina bench`: the speed of prompts and of decoding."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fucina.cli.options import MODEL_HELP, DeviceOption, JsonOption, KvOption, ThreadsOption
+from fucina.cli.output import columns, print_lines
+from fucina.errors import InputError
+
+if TYPE_CHECKING:
+    from fucina.llm.bench.report import Report
+
+
+def bench_command(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="In place of a model, random weights: 1.7b, 8b or 30b-a3b.")
+    ] = None,
+    quant: Annotated[
+        str | None,
+        typer.Option(
+            help="The format of a checkpoint, or of a shape, which can also be Q4_K_M.",
+            show_default="Q8_0",
+        ),
+    ] = None,
+    prompt: Annotated[int, typer.Option(min=0, help="Tokens in the prompt test.")] = 512,
+    decode: Annotated[int, typer.Option(min=0, help="Tokens in the decoding test.")] = 128,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens that precede the decoding.")] = 0,
+    batch: Annotated[int, typer.Option(min=1, max=1024, help="Sequences decoded together.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show the time of each kernel in the last step.")
+    ] = False,
+    kv: KvOption = "f16",
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure tokens a second, with sampling at temperature 0.8, top-k 40 and top-p 0.95.
+
+    Example: fucina bench --shape 8b --quant Q4_K_M --device cuda
+    """
+    if (model is None) == (shape is None):
+        raise InputError("Give either a model or --shape, as in `fucina bench --shape 1.7b`.")
+    from fucina.device import open_device
+    from fucina.llm.bench.measure import Workload
+    from fucina.llm.bench.report import bench_model, bench_shape
+
+    work = Workload(prompt, decode, depth, batch, repeats)
+    with open_device(device, threads) as opened:
+        bench = bench_model if shape is None else bench_shape
+        report = bench(model or shape or "", quant, kv, opened, work)
+    print_lines([json.dumps(asdict(report))] if as_json else _lines(report, profile))
+
+
+def _lines(report: "Report", profile: bool) -> list[str]:
+    work = report.workload
+    lines = [
+        f"{report.model}, {report.quant}, {report.weights} weights, {report.kv} keys and values",
+        f"{report.device}: {report.hardware}",
+    ]
+    labels = {
+        "prompt": f"Prompt of {work.prompt:,}",
+        "decode": f"Decoding {work.decode:,} at depth {work.depth:,}, batch {work.batch}",
+    }
+    for name, speed in report.speeds.items():
+        line = f"{labels[name]}: {speed.tokens_per_second:,.1f} tokens/s"
+        if name == "decode" and work.batch == 1:
+            rate = speed.tokens_per_second * report.weight_bytes_per_token / 1e9
+            line += f", {rate:,.1f} GB/s of weights"
+        lines.append(line)
+        if profile:
+            total = sum(each.seconds for each in speed.kernels)
+            lines += columns(
+                [
+                    (
+                        "",
+                        k.kernel,
+                        f"{k.calls}×",
+                        f"{k.seconds * 1e3:.3f} ms",
+                        f"{k.seconds / total:.1%}",
+                    )
+                    for k in speed.kernels
+                ]
+            )
+    return lines

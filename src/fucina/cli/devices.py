@@ -1,0 +1,31 @@
+"""`fucina devices`: what this machine can run on, and what would mend the rest."""
+
+import json
+
+from fucina.cli.options import JsonOption, ThreadsOption
+from fucina.cli.output import columns, print_lines
+from fucina.errors import DeviceError, format_bytes
+
+
+def devices_command(threads: ThreadsOption = None, as_json: JsonOption = False) -> None:
+    """List each backend with its hardware and free memory, or with the reason it is unusable.
+
+    Example: fucina devices
+    """
+    from fucina.device.selection import BACKENDS, open_device
+
+    entries: list[dict[str, object]] = []
+    rows = []
+    for backend in BACKENDS:
+        try:
+            with open_device(backend, threads) as device:
+                free = device.free_bytes()
+        except DeviceError as error:
+            entries.append({"device": backend, "usable": False, "reason": str(error)})
+            rows.append((backend, f"Not usable. {error}"))
+        else:
+            entries.append(
+                {"device": backend, "usable": True, "name": device.name, "free_bytes": free}
+            )
+            rows.append((backend, f"{device.name}; {format_bytes(free)} free"))
+    print_lines([json.dumps({"devices": entries})] if as_json else columns(rows))

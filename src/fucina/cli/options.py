@@ -1,0 +1,22 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+MODEL_HELP = "A hub id, a checkpoint folder or a .gguf file."
+
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(help="CPU threads.", show_default="the usable cores")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+QuantOption = Annotated[
+    str | None,
+    typer.Option(
+        help="The format to compile a checkpoint to: F32, F16, BF16, Q8_0 or Q4_0.",
+        show_default="Q8_0",
+    ),
+]
+KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16 or f32.")]

@@ -1,0 +1,130 @@
+"""`fucina run`: one prompt, one streamed reply."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fucina.cli.options import (
+    DeviceOption,
+    JsonOption,
+    KvOption,
+    ModelArgument,
+    QuantOption,
+    ThreadsOption,
+)
+from fucina.cli.output import printable
+from fucina.errors import InputError
+from fucina.progress import log
+
+if TYPE_CHECKING:
+    from fucina.llm.runtime.generation import Generation
+    from fucina.llm.runtime.model import Model, Prompt
+
+MAX_PROMPT_BYTES = 32 * 2**20
+
+
+def run_command(
+    model: ModelArgument,
+    prompt: Annotated[str, typer.Argument(help="The text, or - to read it from standard input.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply.", show_default="the rest of the context")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End the reply before this text. May be repeated.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Drop tokens under this share of the likeliest's chance.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Weaken the tokens seen so far; 1 is off.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, typer.Option(help="Subtract this from each token in the reply.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, typer.Option(help="Subtract this for each time a token is in the reply.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
+    quant: QuantOption = None,
+    kv: KvOption = "f16",
+    context: Annotated[
+        int | None, typer.Option(help="The most tokens.", show_default="the most that fit")
+    ] = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer one prompt. Sampling options default to the model's own, or else to greedy.
+
+    Example: fucina run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+    """
+    from fucina.llm.runtime.loading import load
+
+    text = _read_standard_input() if prompt == "-" else prompt
+    with load(model, device, quant=quant, kv=kv, threads=threads, context=context) as loaded:
+        stream = loaded.stream(
+            _frame(loaded, text, system, raw),
+            max_tokens=max_tokens,
+            stop=stop,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            seed=seed,
+        )
+        for piece in stream:
+            if not as_json:
+                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    assert stream.result is not None
+    print(json.dumps(asdict(stream.result)) if as_json else "", flush=True)
+    _report(stream.result, loaded.context)
+
+
+def _read_standard_input() -> str:
+    content = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(content) > MAX_PROMPT_BYTES:
+        raise InputError(f"The prompt is longer than the limit of {MAX_PROMPT_BYTES:,} bytes.")
+    try:
+        # JSON's rule for byte-order marks covers UTF-8, and the UTF-16 that PowerShell writes.
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The prompt is not Unicode text (see byte {error.start:,}). Save it as UTF-8."
+        ) from None
+
+
+def _frame(model: "Model", text: str, system: str | None, raw: bool) -> "Prompt":
+    if not raw and model.tokenizer.has_chat_template:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return [*opening, {"role": "user", "content": text}]
+    if system is not None:
+        reason = "--raw leaves it out" if raw else "this model has none"
+        raise InputError(f"--system needs a chat template, and {reason}.")
+    if not raw:
+        log.info("This model has no chat template, so it continues the prompt as raw text.")
+    return text
+
+
+def _report(reply: "Generation", context: int) -> None:
+    prompt, generated = f"Prompt: {reply.prompt_tokens:,} tokens", len(reply.token_ids)
+    if reply.prompt_seconds:
+        prompt += f", {reply.prompt_tokens / reply.prompt_seconds:,.0f} tokens/s"
+    rate = (
+        f", {reply.decode_steps / reply.decode_seconds:,.1f} tokens/s" if reply.decode_steps else ""
+    )
+    log.info("%s; reply: %s tokens%s", prompt, f"{generated:,}", rate)
+    if reply.finish_reason == "length" and reply.prompt_tokens + generated == context:
+        log.warning("The reply ends here because the context of %s tokens is full.", f"{context:,}")

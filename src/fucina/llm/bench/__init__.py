@@ -1,0 +1,1 @@
+"""Speed measurements, on real models or on well-known shapes with random weights."""

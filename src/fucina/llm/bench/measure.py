@@ -1,0 +1,126 @@
+"""Times prompts and decoding on an engine, with sampling on, as a user would run them."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from fucina.llm.compiler.graph import Experts, Linear, Matrix
+from fucina.llm.gguf import Metadata
+from fucina.llm.runtime.engine import Chunk, Engine
+from fucina.llm.runtime.memory import Limits
+from fucina.llm.runtime.model import Model, Options
+from fucina.llm.runtime.sampling import Sampler, Sampling
+
+SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, seed=0)
+_OPTIONS = Options(
+    temperature=SAMPLING.temperature,
+    top_k=SAMPLING.top_k,
+    top_p=SAMPLING.top_p,
+    seed=SAMPLING.seed,
+    ignore_eos=True,
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A prompt alone; then `decode` tokens for each of `batch` sequences of `depth` tokens."""
+
+    prompt: int
+    decode: int
+    depth: int
+    batch: int
+    repeats: int
+
+    def limits(self, kv: str) -> Limits:
+        context = max(self.prompt, max(self.depth, 1) + self.decode) + 1
+        return Limits(context, kv, sequences=self.batch, contexts=self.batch)
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: str
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The median of the repeats, after one run that is not counted."""
+
+    tokens_per_second: float
+    repeats: list[float]
+    kernels: list[KernelTime]
+    """Of the last step, with each launch timed alone."""
+
+
+def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Speed]:
+    model, rng = Model(engine, metadata), random.Random(0)
+
+    def tokens(count: int) -> list[int]:
+        return [rng.randrange(engine.vocabulary) for _ in range(max(count, 1))]
+
+    def prompt() -> float:
+        reply = model.generate(tokens(work.prompt), **_OPTIONS | {"max_tokens": 1})
+        return work.prompt / reply.prompt_seconds
+
+    def decode() -> float:
+        if work.batch > 1:
+            return _decode_together(engine, [tokens(work.depth) for _ in range(work.batch)], work)
+        reply = model.generate(tokens(work.depth), **_OPTIONS | {"max_tokens": work.decode + 1})
+        return reply.decode_steps / reply.decode_seconds
+
+    speeds = {}
+    for name, count, run in (("prompt", work.prompt, prompt), ("decode", work.decode, decode)):
+        if count:
+            rates = [run() for _ in range(work.repeats + 1)][1:]
+            speeds[name] = Speed(statistics.median(rates), rates, _kernel_times(engine))
+    return speeds
+
+
+def weight_bytes_per_token(engine: Engine) -> float:
+    """Return the bytes of weights that decoding one token reads."""
+    total = 0.0
+    for node in engine.graph.nodes:
+        matrices: list[tuple[Matrix, float]] = []
+        if isinstance(node, Linear):
+            matrices = [(node.matrix, 1)]
+        elif isinstance(node, Experts):
+            share = node.used / node.up.experts
+            matrices = [(node.router, 1), (node.gate, share), (node.up, share), (node.down, share)]
+        total += sum(len(engine.placement.spans[matrix]) * share for matrix, share in matrices)
+    return total
+
+
+def _decode_together(engine: Engine, prompts: list[list[int]], work: Workload) -> float:
+    sequences = [engine.pages.open() for _ in prompts]
+    samplers = [Sampler(replace(SAMPLING, seed=seed), ()) for seed in range(len(prompts))]
+    for sequence, prompt in zip(sequences, prompts, strict=True):
+        for first in range(0, len(prompt), engine.max_tokens):
+            engine.step([Chunk(sequence, prompt[first : first + engine.max_tokens])])
+    latest = [prompt[-1] for prompt in prompts]
+    start = time.perf_counter()
+    for _ in range(work.decode):
+        parts = zip(sequences, latest, samplers, strict=True)
+        chunks = [Chunk(sequence, [token], [sampler.draw()]) for sequence, token, sampler in parts]
+        latest = [
+            token
+            for first in range(0, len(chunks), engine.max_outputs)
+            for token in engine.step(chunks[first : first + engine.max_outputs])
+        ]
+    seconds = time.perf_counter() - start
+    for sequence in sequences:
+        engine.pages.close(sequence)
+    return work.decode * len(prompts) / seconds
+
+
+def _kernel_times(engine: Engine) -> list[KernelTime]:
+    program = engine.last_program
+    times = defaultdict(list)
+    for launch, seconds in zip(program.launches, program.time_launches(), strict=True):
+        constants = launch.kernel.constants
+        shape = "x".join(str(constants[name]) for name in ("ROWS", "COLUMNS") if name in constants)
+        times[f"{launch.kernel.name} {shape}".strip()].append(seconds)
+    totals = [KernelTime(name, len(each), sum(each)) for name, each in times.items()]
+    return sorted(totals, key=lambda total: -total.seconds)

@@ -1,0 +1,134 @@
+"""Well-known model shapes with random weights, made on the device, for measuring speed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fucina.device import Buffer, Device
+from fucina.device.buffer import Array
+from fucina.errors import InputError
+from fucina.llm.compiler.graph import Matrix
+from fucina.llm.families import trace_graph
+from fucina.llm.formats import F32, FORMATS, Q4_K, Q5_K, Q6_K, Format
+from fucina.llm.kernels import backend_for
+from fucina.llm.kernels.backend import PACK_ROWS
+from fucina.llm.kernels.operations import Randomise
+from fucina.llm.runtime.engine import Engine
+from fucina.llm.runtime.memory import Limits
+from fucina.llm.runtime.placement import Placement
+
+
+@dataclass(frozen=True)
+class Shape:
+    description: str
+    layers: int
+    width: int
+    heads: tuple[int, int, int]  # query, key and value, size
+    hidden: int
+    vocabulary: int
+    tied: bool = False
+    experts: tuple[int, int] | None = None  # all, used
+
+    def metadata(self) -> dict[str, object]:
+        settings = {
+            "block_count": self.layers,
+            "context_length": 131072,
+            "embedding_length": self.width,
+            "feed_forward_length": self.hidden,
+            "vocab_size": self.vocabulary,
+            "attention.head_count": self.heads[0],
+            "attention.head_count_kv": self.heads[1],
+            "attention.key_length": self.heads[2],
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.freq_base": 500000.0,
+        }
+        architecture = "llama"
+        if self.experts:
+            architecture, (count, used) = "granitemoe", self.experts
+            settings |= {"expert_count": count, "expert_used_count": used, "logit_scale": 1.0}
+        named = {f"{architecture}.{key}": value for key, value in settings.items()}
+        return {"general.architecture": architecture, **named}
+
+
+SHAPES = {
+    "1.7b": Shape("SmolLM2-1.7B", 24, 2048, (32, 32, 64), 8192, 49152, tied=True),
+    "8b": Shape("Llama-3.1-8B", 32, 4096, (32, 8, 128), 14336, 128256),
+    "30b-a3b": Shape(
+        "Qwen3-30B-A3B without its query and key norms",
+        *(48, 2048, (32, 4, 128), 768, 151936),
+        experts=(128, 8),
+    ),
+}
+_MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K}
+
+# The float16 fields of a block, by offset, for weights with a mean of 0 and a spread of about 1.
+_SCALES = {
+    "Q8_0": {0: 1 / 74},
+    "Q4_0": {0: 1 / 4.6},
+    "Q4_1": {0: 1 / 4.6, 2: -7.5 / 4.6},
+    "Q5_0": {0: 1 / 9},
+    "Q5_1": {0: 1 / 9, 2: -15.5 / 9},
+    "Q4_K": {0: 1 / 250, 2: 7.5 / 250},
+    "Q5_K": {0: 1 / 500, 2: 15.5 / 500},
+    "Q6_K": {208: 1 / 1400},
+}
+
+
+def random_engine(shape: Shape, quant: str, device: Device, limits: Limits) -> Engine:
+    graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
+    formats = {
+        name: F32 if len(dims) == 1 or "ffn_gate_inp" in name else _format_of(name, quant, shape)
+        for name, dims in graph.weights.items()
+    }
+    return Engine(graph, Placement(graph, formats, backend_for(device)), _random_weights, limits)
+
+
+def _format_of(tensor: str, quant: str, shape: Shape) -> Format:
+    """A `_M` mixture has Q6_K for the head, and for V and down in half of the layers."""
+    if quant in FORMATS:
+        return FORMATS[quant]
+    if quant not in _MIXTURES:
+        raise InputError(f"A shape can be {', '.join([*FORMATS, *_MIXTURES])}; not {quant!r}.")
+    if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
+        return Q6_K
+    if ".attn_v." in tensor or ".ffn_down" in tensor:
+        layer, eighth = int(tensor.split(".")[1]), shape.layers // 8
+        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
+            return Q6_K
+    return _MIXTURES[quant]
+
+
+def _random_weights(placement: Placement) -> Buffer:
+    backend, device = placement.backend, placement.backend.device
+    weights = device.allocate((placement.size,), np.uint8)
+    patterns: dict[tuple[Format, int], tuple[Buffer, Buffer]] = {}
+    launches = []
+    for seed, (weight, span) in enumerate(placement.spans.items()):
+        if not isinstance(weight, Matrix):
+            device.write(placement.vector(weights, weight), np.ones(weight.size, np.float32))
+            continue
+        key = weight_format, _ = placement.formats[weight.tensor], weight.columns
+        if key not in patterns:
+            low, high = (
+                backend.pack(weight_format, rows).view(np.uint32) for rows in _bounds(*key)
+            )
+            patterns[key] = device.upload(low), device.upload(low ^ high)
+        out = weights.view((len(span) // 4,), np.uint32, span.start)
+        launches += backend.lower(Randomise(*patterns[key], seed, out), device.allocate)
+    device.run(*launches)
+    return weights
+
+
+def _bounds(weight_format: Format, columns: int) -> Array:
+    """Return two sets of rows that differ in just those bits which may be random."""
+    size = 2.0 ** round(np.log2(columns) / -2)
+    block = np.zeros((2, weight_format.block_bytes), np.uint8)
+    if weight_format.quantised:
+        block[1] = 0xFF
+        for offset, scale in _SCALES[weight_format.name].items():
+            block[:, offset : offset + 2] = np.array([scale * size], np.float16).view(np.uint8)
+    else:  # Sign and fraction are free. BF16 is the upper half of a float32.
+        dtype = np.float16 if weight_format.name == "F16" else np.float32
+        extremes = np.array([[size / 2], [np.nextafter(dtype(-size), dtype(0))]], dtype)
+        block[:] = extremes.view(np.uint8)[:, -weight_format.block_bytes :]
+    return np.tile(block[:, None], (1, PACK_ROWS, columns // weight_format.block_size))

@@ -1,0 +1,1 @@
+"""Runs a fused graph on a device: deployments, pages, steps, sampling and generation."""

@@ -1,0 +1,140 @@
+"""Plans a model's memory before any of it is taken, and chooses the context that fits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fucina.device import Buffer
+from fucina.device.buffer import Shape, ceil_div
+from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
+from fucina.llm.compiler.stages import Stage, TurnsStage
+from fucina.llm.kernels import Backend
+from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
+from fucina.llm.runtime.placement import Placement
+from fucina.llm.runtime.step import Resident, Step, kv_stages
+
+KV_TYPES = {"f16": np.dtype(np.float16), "f32": np.dtype(np.float32)}
+MAX_OUTPUTS = 128
+"""No step gives more rows of logits: each is as long as the vocabulary."""
+_DEFAULT_SHARE = 0.9
+"""The part of the spare memory that a context chosen by default may fill."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an engine is sized for. Its sequences share a pool of `contexts` whole contexts."""
+
+    context: int | None = None
+    kv: str = "f16"
+    sequences: int = 16
+    contexts: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kv == "q8_0":
+            raise UnsupportedError("This release keeps keys and values as f16 or f32, not q8_0.")
+        if not isinstance(self.kv, str) or self.kv not in KV_TYPES:
+            raise InputError(f"kv must be one of {', '.join(KV_TYPES)}, not {self.kv!r}.")
+        if self.context is not None and not (type(self.context) is int and self.context > 0):
+            raise InputError(f"context must be a positive number of tokens, not {self.context!r}.")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    context: int
+    pool_shape: Shape
+    kv_type: np.dtype[Any]
+    sequences: int
+    weight_bytes: int
+    scratch_bytes: int
+
+    @property
+    def kv_bytes(self) -> int:
+        return math.prod(self.pool_shape) * self.kv_type.itemsize
+
+
+Allocate = Callable[[Shape, DTypeLike], Buffer]
+
+
+def output_buckets(backend: Backend) -> list[int]:
+    return [bucket for bucket in backend.buckets if bucket <= MAX_OUTPUTS]
+
+
+def plan_memory(
+    stages: Sequence[Stage], placement: Placement, limits: Limits, longest: int
+) -> MemoryPlan:
+    """Plan for `limits.context` tokens, or for as many up to `longest` as the device holds."""
+    if limits.context is not None and limits.context > longest:
+        raise InputError(
+            f"A context of {limits.context:,} tokens is more than this model's {longest:,}."
+        )
+    layers = kv_stages(stages)
+    heads = layers[0].heads
+    page_shape = (len(layers), 2, heads.kv, PAGE * heads.size)
+    kv_type = KV_TYPES[limits.kv]
+    bytes_per_page = limits.contexts * math.prod(page_shape) * kv_type.itemsize
+
+    def plan(context: int, scratch_bytes: int) -> MemoryPlan:
+        pool_shape = (limits.contexts * ceil_div(context, PAGE), *page_shape)
+        sizes = placement.size, scratch_bytes
+        return MemoryPlan(context, pool_shape, kv_type, limits.sequences, *sizes)
+
+    free = placement.backend.device.free_bytes()
+    # Scratch grows with the context, so it is measured for the longest that could be chosen.
+    ceiling = limits.context or min(longest, max(1, free // bytes_per_page) * PAGE)
+    scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, 0))
+    spare = free - placement.size - scratch_bytes
+    fitting = max(0, int(_DEFAULT_SHARE * spare) // bytes_per_page * PAGE)
+    chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), scratch_bytes)
+    if chosen.kv_bytes > spare:
+        mend = f"a context of {fitting:,} or less" if fitting else "a smaller quantisation or model"
+        raise CapacityError(
+            f"This model needs {format_bytes(placement.size + scratch_bytes + chosen.kv_bytes)} "
+            f"({format_bytes(placement.size)} of weights, {format_bytes(chosen.kv_bytes)} for a "
+            f"context of {chosen.context:,} tokens, {format_bytes(scratch_bytes)} of scratch), "
+            f"but the device has {format_bytes(free)} free. Use {mend}."
+        )
+    return chosen
+
+
+def resident_buffers(
+    stages: Sequence[Stage],
+    plan: MemoryPlan,
+    weights: Buffer,
+    allocate: Allocate,
+    reserve: Allocate,
+) -> Resident:
+    ropes = [stage.rope for stage in stages if isinstance(stage, TurnsStage)]
+    return Resident(
+        weights,
+        pool=reserve(plan.pool_shape, plan.kv_type),
+        page_table=allocate((plan.sequences, ceil_div(plan.context, PAGE)), np.int32),
+        # Penalties name at most the tokens in the pool, and biases at most the vocabulary.
+        adjustments=allocate((plan.pool_shape[0] * PAGE + stages[-1].width,), ADJUSTMENT),
+        frequencies={rope: allocate((rope.size // 2,), np.float64) for rope in ropes},
+    )
+
+
+class _Unbacked:
+    """Stands in for an allocation while launches are only being measured."""
+
+    address = 0
+    nbytes = 2**62
+
+
+def _unbacked(shape: Shape, dtype: DTypeLike) -> Buffer:
+    return Buffer(_Unbacked(), 0, shape, np.dtype(dtype))
+
+
+def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: MemoryPlan) -> int:
+    weights = _unbacked((placement.size,), np.uint8)
+    resident = resident_buffers(stages, plan, weights, _unbacked, _unbacked)
+    scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
+    most_outputs = output_buckets(placement.backend)[-1]
+    return max(
+        Step(stages, placement, resident, scratch, (size, min(size, most_outputs))).scratch_bytes
+        for size in placement.backend.buckets
+    )

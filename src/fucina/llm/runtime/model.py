@@ -1,0 +1,191 @@
+"""A loaded language model: the object that `fucina.load` returns."""
+
+import reprlib
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fucina.errors import CapacityError, InputError
+from fucina.llm.gguf import Metadata
+from fucina.llm.runtime import pages
+from fucina.llm.runtime.engine import Chunk, Engine
+from fucina.llm.runtime.generation import Generation, Stream
+from fucina.llm.runtime.sampling import GREEDY, Sampler, Sampling, model_defaults
+from fucina.llm.text import TextStream, Tokenizer
+from fucina.progress import progress
+
+Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
+"""Raw text, token ids, or chat messages."""
+
+_LONG_PROMPT = 1024  # Tokens. A longer prompt gets a progress bar.
+
+
+class Options(TypedDict, total=False):
+    """An option that is left out, or None, is the model's own default, or else fucina's."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+
+
+class Model:
+    """Threads may share a model. Their steps take turns, and their texts share one context."""
+
+    def __init__(self, engine: Engine, metadata: Metadata) -> None:
+        self._engine: Engine | None = engine
+        self._metadata = metadata
+        self._lock = threading.RLock()  # The collector may close a stream in the midst of a step.
+        self.context: int = engine.plan.context
+        """The most tokens that a prompt and its reply may have together."""
+        self.vocabulary_size: int = engine.vocabulary
+        self.device: str = engine.device.backend
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_metadata(self._metadata)
+
+    def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
+        """Return, for each token, the scores of the next: `[len(token_ids), vocabulary_size]`."""
+        ids = self._checked_ids(token_ids)
+        self._require_room(len(ids), reply=False)
+        logits = np.empty((len(ids), self.vocabulary_size), np.float32)
+        with self._sequence() as sequence:
+            while (first := sequence.length) < len(ids):
+                with self._turn() as engine:
+                    tokens = ids[first : first + engine.max_outputs]
+                    engine.step([Chunk(sequence, tokens, [GREEDY] * len(tokens))])
+                    logits[first : sequence.length] = engine.logits()
+        return logits
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """Continue raw text or token ids, or answer a list of chat messages."""
+        with self.stream(prompt, **options) as stream:
+            for _ in stream:
+                pass
+        assert stream.result is not None
+        return stream.result
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, but yield the text as it comes. Bad arguments are refused at once."""
+        if unknown := sorted(set(options) - set(Options.__annotations__)):
+            known = ", ".join(Options.__annotations__)
+            raise InputError(f"There is no option named {unknown[0]!r}. The options are {known}.")
+        chosen: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
+        max_tokens = chosen.pop("max_tokens", self.context)
+        if not isinstance(max_tokens, Integral) or max_tokens < 0:
+            raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
+        stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
+        sampling = Sampling(**model_defaults(self._metadata) | chosen)
+        self._checked_ids(sampling.logit_bias)
+
+        ids = self._encode(prompt)
+        if not ids:
+            raise InputError("The prompt is empty, and this model starts a text with no token.")
+        self._require_room(len(ids), reply=True)
+        tokenizer = self.tokenizer if stop else self._tokenizer_if_any
+        text = tokenizer and TextStream(tokenizer, stop, ids)
+        stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
+        count = min(int(max_tokens), self.context - len(ids))
+        return Stream(self._continue(ids, Sampler(sampling, ids), count), text, stop_ids, len(ids))
+
+    def close(self) -> None:
+        """Free the model's memory and threads."""
+        with self._lock:
+            if self._engine is not None:
+                device, self._engine = self._engine.device, None
+                device.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @cached_property
+    def _tokenizer_if_any(self) -> Tokenizer | None:
+        """A model without a tokenizer still continues token ids, and gives no text."""
+        if self._metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
+            return None
+        return self.tokenizer
+
+    def _continue(self, ids: list[int], sampler: Sampler, count: int) -> Generator[int, None, None]:
+        with self._sequence() as sequence:
+            for _ in range(count):
+                token = self._extend(sequence, ids, sampler)
+                sampler.accept(token)
+                yield token
+                ids = [token]
+
+    def _extend(self, sequence: pages.Sequence, ids: list[int], sampler: Sampler) -> int:
+        """Read `ids` a step at a time, and draw the token after them."""
+        long = len(ids) > _LONG_PROMPT
+        with progress("Reading the prompt", len(ids)) if long else nullcontext() as advance:
+            while True:
+                with self._turn() as engine:
+                    tokens, ids = ids[: engine.max_tokens], ids[engine.max_tokens :]
+                    drawn = engine.step([Chunk(sequence, tokens, [] if ids else [sampler.draw()])])
+                if drawn:
+                    return drawn[0]
+                if advance:
+                    advance(len(tokens))
+
+    @contextmanager
+    def _turn(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                raise InputError("This model has been closed. Load it again.")
+            yield self._engine
+
+    @contextmanager
+    def _sequence(self) -> Iterator[pages.Sequence]:
+        with self._turn() as engine:
+            book = engine.pages
+            sequence = book.open()
+        del engine  # An unfinished stream must not keep a closed model's memory.
+        try:
+            yield sequence
+        finally:
+            with self._lock:
+                book.close(sequence)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=True)
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        return self._checked_ids(prompt)
+
+    def _checked_ids(self, token_ids: Iterable[Any]) -> list[int]:
+        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
+            raise InputError(f"Expected a list of token ids, not {reprlib.repr(token_ids)}.")
+        ids = list(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+        for token in ids:
+            if not (isinstance(token, int | np.integer) and 0 <= token < self.vocabulary_size):
+                raise InputError(
+                    f"{reprlib.repr(token)} is not a token id of this model, whose ids run from 0 "
+                    f"to {self.vocabulary_size - 1:,}."
+                )
+        return [int(token) for token in ids]
+
+    def _require_room(self, tokens: int, reply: bool) -> None:
+        if tokens + reply > self.context:
+            raise CapacityError(
+                f"The prompt has {tokens:,} tokens, and the context holds {self.context:,}"
+                f"{', the reply included' if reply else ''}. Shorten the prompt, or load the "
+                "model with a larger context if it allows one."
+            )

@@ -1,0 +1,51 @@
+"""Where each of a model's weights lies in the one buffer that holds them all."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+
+import numpy as np
+
+from fucina.device import Buffer
+from fucina.device.buffer import ALIGNMENT, round_up
+from fucina.llm.compiler.graph import Graph, Matrix, Rope, Vector
+from fucina.llm.formats import Format
+from fucina.llm.kernels import Backend
+from fucina.llm.kernels.operations import Weights
+
+
+class Placement:
+    """Matrices are packed and vectors are float32, in order of use. A tied matrix is there once."""
+
+    def __init__(self, graph: Graph, formats: Mapping[str, Format], backend: Backend) -> None:
+        self.formats = formats
+        self.backend = backend
+        self.spans: dict[Matrix | Vector, range] = {}
+        self.size = 0
+        for weight in dict.fromkeys(_weights_of(graph)):
+            self.spans[weight] = range(self.size, self.size + self._bytes(weight))
+            self.size = round_up(self.spans[weight].stop, ALIGNMENT)
+
+    def matrix(self, buffer: Buffer, matrix: Matrix) -> Weights:
+        span = self.spans[matrix]
+        data = buffer.view((len(span),), np.uint8, span.start)
+        return Weights(
+            data, self.formats[matrix.tensor], matrix.rows, matrix.columns, matrix.experts
+        )
+
+    def vector(self, buffer: Buffer, vector: Vector) -> Buffer:
+        return buffer.view((vector.size,), np.float32, self.spans[vector].start)
+
+    def _bytes(self, weight: Matrix | Vector) -> int:
+        if isinstance(weight, Vector):
+            return 4 * weight.size
+        one = self.backend.packed_bytes(self.formats[weight.tensor], weight.rows, weight.columns)
+        return max(weight.experts, 1) * one
+
+
+def _weights_of(graph: Graph) -> Iterator[Matrix | Vector]:
+    for node in graph.nodes:
+        for field in fields(node):
+            value = getattr(node, field.name)
+            weight = value.divisors if isinstance(value, Rope) else value
+            if isinstance(weight, Matrix | Vector):
+                yield weight

@@ -1,0 +1,179 @@
+"""Binds a model's stages to buffers for one size of step, and lowers them to launches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fucina.device import Buffer, Launch
+from fucina.device.buffer import ALIGNMENT, Shape, ceil_div, round_up
+from fucina.llm.compiler import stages as s
+from fucina.llm.compiler.arena import plan_arena
+from fucina.llm.compiler.graph import Linear, Matrix, Node, Norm, Rope, Vector
+from fucina.llm.kernels import operations as ops
+from fucina.llm.runtime.placement import Placement
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The buffers that outlast a step."""
+
+    weights: Buffer
+    pool: Buffer
+    page_table: Buffer
+    adjustments: Buffer
+    frequencies: dict[Rope, Buffer]
+
+
+class Bump:
+    """Cuts buffers from `space`, one after another."""
+
+    def __init__(self, space: Buffer, start: int = 0) -> None:
+        self._space = space
+        self.end = start
+
+    def __call__(self, shape: Shape, dtype: DTypeLike) -> Buffer:
+        start = self.end
+        self.end = round_up(start + math.prod(shape) * np.dtype(dtype).itemsize, ALIGNMENT)
+        return self._space.view(shape, dtype, start)
+
+
+def input_type(capacity: int, outputs: int) -> np.dtype[np.void]:
+    """All that the host says about a step, as one record that one copy carries."""
+    per_token = [(name, np.int32, (capacity,)) for name in ("tokens", "positions", "sequences")]
+    per_output = [("rows", np.int32, (outputs,)), ("settings", ops.SAMPLING, (outputs,))]
+    counts = [(name, np.int32, (1,)) for name in ("count", "output_count")]
+    return np.dtype([*per_token, *per_output, *counts])
+
+
+class Step:
+    """The launches for up to `capacity` tokens, of which up to `outputs` get logits and a draw.
+
+    Everything but the resident buffers is cut from `scratch`, which all steps share.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[s.Stage],
+        placement: Placement,
+        resident: Resident,
+        scratch: Buffer,
+        size: tuple[int, int],
+    ) -> None:
+        self._placement, self._resident = placement, resident
+        self._capacity, outputs = size
+        vocabulary = stages[-1].width
+        cut = Bump(scratch)
+        self.inputs = cut((), input_type(*size))
+        self.drawn = cut((outputs,), np.int32)
+        self.masks = cut((outputs, ceil_div(vocabulary, 32)), np.uint32)
+        self.logits = cut((outputs, vocabulary), np.float32)
+        self._plan = plan_arena(stages)
+        self._arena = cut((self._plan.size * self._capacity,), np.uint8)
+        parts = {name: self._input(name) for name in ("count", "tokens", "positions", "sequences")}
+        self._batch = ops.Batch(**parts, page_table=resident.page_table)
+        self._layers = {stage: layer for layer, stage in enumerate(kv_stages(stages))}
+
+        self.launches: list[Launch] = []
+        self.scratch_bytes = cut.end
+        for operation in [*map(self._operation, stages[:-1]), *self._finale(stages[-1])]:
+            workspace = Bump(scratch, cut.end)
+            self.launches += placement.backend.lower(operation, workspace)
+            self.scratch_bytes = max(self.scratch_bytes, workspace.end)
+
+    def _operation(self, stage: s.Stage) -> ops.Operation:
+        batch, out = self._batch, self._value(stage)
+        inputs = [self._value(value) for value in stage.inputs]
+        match stage:
+            case s.LookupStage(position_table=places):
+                table = self._matrix(stage.table)
+                return ops.Lookup(batch, table, stage.scale, places and self._matrix(places), out)
+            case s.TurnsStage():
+                return ops.Turns(batch, self._resident.frequencies[stage.rope], out)
+            case s.ProductStage():
+                return self._product(stage, batch.count, out)
+            case s.QkvStage():
+                return ops.ProjectQkv(
+                    batch,
+                    inputs[0],
+                    self._norm(stage.norm),
+                    self._affine(stage.query),
+                    self._affine(stage.key),
+                    self._affine(stage.value),
+                    turns=inputs[1] if len(inputs) > 1 else None,
+                    kv=self._kv(stage),
+                    queries=out,
+                )
+            case s.AttendStage(inputs=[s.QkvStage() as qkv]):
+                return ops.Attend(batch, inputs[0], self._kv(qkv), stage.scale, stage.window, out)
+            case s.ExpertsStage(experts=experts):
+                return ops.MixExperts(
+                    batch.count,
+                    out,
+                    self._norm(stage.norm),
+                    self._matrix(experts.router),
+                    self._matrix(experts.gate),
+                    self._matrix(experts.up),
+                    self._matrix(experts.down),
+                    experts.used,
+                    experts.function,
+                    stage.scale,
+                )
+        raise TypeError(f"{type(stage).__name__} has no operation")
+
+    def _finale(self, head: s.Stage) -> list[ops.Operation]:
+        assert isinstance(head, s.ProductStage)
+        count, settings = self._input("output_count"), self._input("settings")
+        adjustments = self._resident.adjustments
+        return [
+            self._product(head, count, self.logits, self._input("rows")),
+            ops.Sample(count, self.logits, settings, adjustments, self.masks, self.drawn),
+        ]
+
+    def _product(
+        self, stage: s.ProductStage, count: Buffer, out: Buffer, rows: Buffer | None = None
+    ) -> ops.Product:
+        return ops.Product(
+            count,
+            self._value(stage.inputs[0]),
+            self._affine(stage.linear),
+            out,
+            norm=stage.norm and self._norm(stage.norm),
+            gate=stage.gate and self._affine(stage.gate),
+            activation=stage.activation,
+            scale=stage.scale,
+            accumulate=stage.overwritten is not None,
+            rows=rows,
+        )
+
+    def _input(self, name: str) -> Buffer:
+        assert self.inputs.dtype.fields
+        field, offset, *_ = self.inputs.dtype.fields[name]
+        return self.inputs.view(field.shape, field.base, offset)
+
+    def _value(self, node: Node) -> Buffer:
+        offset = self._plan.offsets[node] * self._capacity
+        return self._arena.view((self._capacity, node.width), np.float32, offset)
+
+    def _kv(self, stage: s.QkvStage) -> ops.KvLayer:
+        return ops.KvLayer(self._resident.pool, self._layers[stage], stage.heads)
+
+    def _matrix(self, matrix: Matrix) -> ops.Weights:
+        return self._placement.matrix(self._resident.weights, matrix)
+
+    def _vector(self, vector: Vector) -> Buffer:
+        return self._placement.vector(self._resident.weights, vector)
+
+    def _affine(self, linear: Linear) -> ops.Affine:
+        return ops.Affine(self._matrix(linear.matrix), linear.bias and self._vector(linear.bias))
+
+    def _norm(self, norm: Norm) -> ops.Normalisation:
+        bias = norm.bias and self._vector(norm.bias)
+        return ops.Normalisation(norm.kind, norm.epsilon, self._vector(norm.weight), bias)
+
+
+def kv_stages(stages: Sequence[s.Stage]) -> list[s.QkvStage]:
+    """Return the stages that keep keys and values, in the order of the pool's layers."""
+    return [stage for stage in stages if isinstance(stage, s.QkvStage)]
