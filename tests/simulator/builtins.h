@@ -33,13 +33,14 @@ float sqrtf(float), expf(float), exp2f(float), expm1f(float), logf(float), log2f
     log1pf(float), sinf(float), cosf(float), tanhf(float), fabsf(float), floorf(float),
     ceilf(float), rintf(float), roundf(float), truncf(float), powf(float, float),
     fminf(float, float), fmaxf(float, float), copysignf(float, float), fmaf(float, float, float);
-double sqrt(double), exp(double), log(double), sin(double), cos(double), rint(double), fabs(double);
+double fmax(double, double), sqrt(double), exp(double), log(double), sin(double), cos(double), rint(double), fabs(double);
 void sincosf(float, float *, float *), sincos(double, double *, double *);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }
 inline float __log2f(float x) { return log2f(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }

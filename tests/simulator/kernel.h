@@ -46,9 +46,17 @@ INLINE int dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
     return sum;
 }
 INLINE float fast_exp2(float x) { return exp2f(x); }
+INLINE float fast_reciprocal(float x) { return 1 / x; }
+INLINE float fast_sqrt(float x) { return sqrtf(x); }
 
-INLINE uint4 load_streaming(const uint4 *address) { return *address; }
-INLINE void prefetch_to_l2(const void *) {}
+template <typename T> INLINE T load_streaming(const T *address) { return *address; }
+INLINE void prefetch_to_l2(const void *address, uint32_t bytes) {
+    if ((uintptr_t(address) | bytes) % 16)
+        simulator_fault("misaligned prefetch");
+}
+INLINE void add_to_pair(float2 *address, float2 terms) {
+    *address = {address->x + terms.x, address->y + terms.y};
+}
 INLINE void copy_async(void *shared, const void *global, bool wanted = true) {
     simulator_copy_async(shared, global, wanted);
 }

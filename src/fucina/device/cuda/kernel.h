@@ -24,7 +24,7 @@ typedef unsigned long long uint64_t;
 
 // The `shared_bytes` of the launch's grid.
 template <typename T> INLINE T *dynamic_shared() {
-    extern __shared__ __align__(128) uint8_t dynamic_shared_bytes[];
+    extern __shared__ __align__(1024) uint8_t dynamic_shared_bytes[];
     return reinterpret_cast<T *>(dynamic_shared_bytes);
 }
 
@@ -83,7 +83,18 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
+INLINE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_sqrt(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Reads data that no launch changes and that is read once, so it does not displace L1's lines.
+// The load is issued where it is written, however much later its value is used.
 INLINE uint4 load_streaming(const uint4 *address) {
     uint4 v;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -92,8 +103,36 @@ INLINE uint4 load_streaming(const uint4 *address) {
     return v;
 }
 
-INLINE void prefetch_to_l2(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+INLINE uint2 load_streaming(const uint2 *address) {
+    uint2 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "l"(address));
+    return v;
+}
+
+INLINE uint32_t load_streaming(const uint32_t *address) {
+    uint32_t v;
+    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(address));
+    return v;
+}
+
+// A hint that only Hopper's copy engine takes. Address and size are multiples of 16.
+INLINE void prefetch_to_l2(const void *address, uint32_t bytes) {
+#ifdef HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Adds to two neighbours in global memory, without waiting for their old values.
+INLINE void add_to_pair(float2 *address, float2 terms) {
+#ifdef HOPPER
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(terms.x), "f"(terms.y)
+                 : "memory");
+#else
+    atomicAdd(&address->x, terms.x);
+    atomicAdd(&address->y, terms.y);
+#endif
 }
 
 // Asynchronous copies of 16 bytes to shared memory. One that is not `wanted` writes zeros.

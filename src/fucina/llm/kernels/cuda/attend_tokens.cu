@@ -1,0 +1,218 @@
+// Attention for tokens that are being decoded, bound by how fast memory delivers the pages.
+//
+// Block (x, y, z) is split x of the positions, up to eight query heads y that share a key head, and
+// token z. A short sequence uses fewer splits than the grid has. Warps take steps of 16 positions
+// in turn, straight from memory to the tensor cores' fragments: a sum's terms may come in any order,
+// so a lane simply takes 16 neighbouring bytes. Below, lane = 4 * octant + quarter.
+#include "pages.h"
+
+constexpr int WARPS = THREADS / WARP, STEP = 16;
+constexpr int HEADS = MIN(GROUP_HEADS, 8), BLOCKS_PER_GROUP = CEIL_DIV(GROUP_HEADS, HEADS);
+constexpr int KEY_VECTORS = CEIL_DIV(HEAD_SIZE, 32), VALUE_VECTORS = CEIL_DIV(HEAD_SIZE, 64);
+
+// One head's attention over some of the positions, not yet divided by `total`.
+struct __align__(16) Partial {
+    float mixed[HEAD_SIZE], best, total;
+};
+
+// Four elements of a head's attention, as it is merged from partial ones.
+struct Merged {
+    float4 mixed = {};
+    float best = LOWEST_SCORE, total = 0;
+
+    METHOD void add(const Partial &part, int element) {
+        const float4 other = *reinterpret_cast<const float4 *>(part.mixed + element);
+        const float raised = fmaxf(best, part.best);
+        const float kept = fast_exp2(best - raised), weight = fast_exp2(part.best - raised);
+        mixed = make_float4(kept * mixed.x + weight * other.x, kept * mixed.y + weight * other.y,
+                            kept * mixed.z + weight * other.z, kept * mixed.w + weight * other.w);
+        best = raised, total = kept * total + weight * part.total;
+    }
+
+    METHOD void save(Partial &part, int element) const {
+        *reinterpret_cast<float4 *>(part.mixed + element) = mixed;
+        if (element == 0)
+            part.best = best, part.total = total;
+    }
+
+    METHOD void finish(float *out) const {
+        const float inverse = 1 / total;
+        *reinterpret_cast<float4 *>(out) =
+            make_float4(inverse * mixed.x, inverse * mixed.y, inverse * mixed.z, inverse * mixed.w);
+    }
+};
+
+INLINE int octant() { return lane_index() / 4; }
+INLINE int quarter() { return lane_index() % 4; }
+
+// A lane's part of 16 positions. Those that are not visible may hold anything, and read as zeros.
+struct Step {
+    uint4 keys[2][KEY_VECTORS];     // Positions octant and octant + 8; elements 32i + 8 * quarter.
+    uint4 values[4][VALUE_VECTORS]; // Positions `position_of`; elements 64i + 8 * octant.
+    int first, last;                // The visible positions, counted from the step's first.
+
+    static METHOD int position_of(int i) { return i / 2 * 8 + 2 * quarter() + i % 2; }
+    METHOD bool visible(int position) const { return first <= position && position <= last; }
+
+    METHOD Step(const half *page, int first, int last) : first(first), last(last) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
+                keys[i][vector] = load(page, 8 * i + octant(), 32 * vector + 8 * quarter());
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) {
+            UNROLL for (int vector = 0; vector < VALUE_VECTORS; vector++) {
+                values[i][vector] =
+                    load(page + VALUES_OFFSET, position_of(i), 64 * vector + 8 * octant());
+            }
+        }
+    }
+
+    METHOD uint4 load(const half *page, int position, int element) const {
+        const bool wanted = visible(position) && (HEAD_SIZE % 64 == 0 || element < HEAD_SIZE);
+        const uint4 *address = reinterpret_cast<const uint4 *>(page + position * HEAD_SIZE + element);
+        return wanted ? __ldcg(address) : uint4{};
+    }
+};
+
+INLINE uint32_t word_of(const uint4 &v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// A warp's running attention. Scores are [head][position], but `mixed` is [element][head], so that
+// the weights leave the first product as the second wants them, and no half of a tile is wasted.
+class Attention {
+    half2 query[KEY_VECTORS][4];
+    float mixed[VALUE_VECTORS][4][4] = {};
+    float best = LOWEST_SCORE, total = 0; // Of head `octant`; the total of this lane's positions.
+
+  public:
+    METHOD void load_queries(const float *queries, int heads) {
+        UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                const int element = 32 * vector + 8 * quarter() + 4 * i;
+                float4 q = {};
+                if (octant() < heads && element < HEAD_SIZE)
+                    q = *reinterpret_cast<const float4 *>(queries + octant() * HEAD_SIZE + element);
+                query[vector][2 * i] = to_half2(q.x, q.y);
+                query[vector][2 * i + 1] = to_half2(q.z, q.w);
+            }
+        }
+    }
+
+    METHOD void add(const Step &step, float scale) {
+        float products[2][4] = {}, scores[4], raised = best;
+        UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
+            const half2 *q = query[vector];
+            UNROLL for (int i = 0; i < 2; i++) {
+                const uint4 &key = step.keys[i][vector];
+                mma(products[i], {q[0], 0, q[1], 0}, key.x, key.y);
+                mma(products[i], {q[2], 0, q[3], 0}, key.z, key.w);
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) {
+            scores[i] = step.visible(Step::position_of(i)) ? scale * products[i / 2][i % 2] : -INFINITY;
+            raised = fmaxf(raised, scores[i]);
+        }
+        raised = warp_max<4>(raised);
+        const float kept = fast_exp2(best - raised);
+        best = raised, total *= kept;
+        UNROLL for (float &score : scores) score = fast_exp2(score - best), total += score;
+        mix(step, to_half2(scores[0], scores[1]), to_half2(scores[2], scores[3]), kept);
+    }
+
+    METHOD void save(Partial *heads) const {
+        const float whole = warp_sum<4>(total);
+        if (quarter() == 0 && octant() < HEADS)
+            heads[octant()].best = best, heads[octant()].total = whole;
+        UNROLL for (int i = 0; i < 8 * VALUE_VECTORS; i++) {
+            const int vector = i / 8, word = i / 2 % 4, head = 2 * quarter() + i % 2;
+            const int element = 64 * vector + 8 * octant() + 2 * word;
+            const float *sums = mixed[vector][word] + i % 2;
+            if (head < HEADS && element < HEAD_SIZE)
+                *reinterpret_cast<float2 *>(heads[head].mixed + element) = {sums[0], sums[2]};
+        }
+    }
+
+  private:
+    METHOD void mix(const Step &step, half2 first_weights, half2 last_weights, float kept) {
+        const float kept_of[2] = {__shfl_sync(ALL_LANES, kept, 8 * quarter()),
+                                  __shfl_sync(ALL_LANES, kept, 8 * quarter() + 4)};
+        UNROLL for (int vector = 0; vector < VALUE_VECTORS; vector++) {
+            UNROLL for (int word = 0; word < 4; word++) {
+                half2 transposed[4];
+                UNROLL for (int i = 0; i < 4; i++) {
+                    mixed[vector][word][i] *= kept_of[i % 2];
+                    transposed[i] = __byte_perm(word_of(step.values[i / 2 * 2][vector], word),
+                                                word_of(step.values[i / 2 * 2 + 1][vector], word),
+                                                i % 2 ? 0x7632 : 0x5410);
+                }
+                mma(mixed[vector][word], transposed, first_weights, last_weights);
+            }
+        }
+    }
+};
+
+// Merges the warps' attention, and then, in the last block to finish, that of the splits.
+INLINE void merge(const Operands &op, const Attention &attention, int splits, int heads, float *out) {
+    Partial *of_warps = dynamic_shared<Partial>();
+    attention.save(of_warps + warp_index() * HEADS);
+    __syncthreads();
+    const int place = blockIdx.z * gridDim.y + blockIdx.y;
+    Partial *of_splits = reinterpret_cast<Partial *>(op.partials) + place * gridDim.x * HEADS;
+    for (int i = 4 * threadIdx.x; i < heads * HEAD_SIZE; i += 4 * THREADS) {
+        const int head = i / HEAD_SIZE, element = i % HEAD_SIZE;
+        Merged merged;
+        UNROLL for (int warp = 0; warp < WARPS; warp++) {
+            merged.add(of_warps[warp * HEADS + head], element);
+        }
+        splits == 1 ? merged.finish(out + i) : merged.save(of_splits[blockIdx.x * HEADS + head], element);
+    }
+    if (splits == 1 || !is_last_to_arrive(op.arrivals + place, splits))
+        return;
+    for (int i = 4 * threadIdx.x; i < heads * HEAD_SIZE; i += 4 * THREADS) {
+        Merged merged;
+        _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
+            merged.add(of_splits[split * HEADS + i / HEAD_SIZE], i % HEAD_SIZE);
+        }
+        merged.finish(out + i);
+    }
+}
+
+INLINE void prefetch_step(const Keys &keys, int step, int end) {
+    if (PREFETCH_STEPS && lane_index() == 0 && step < end) {
+        prefetch_to_l2(keys.at(step * STEP), STEP * HEAD_SIZE * sizeof(half));
+        prefetch_to_l2(keys.at(step * STEP) + VALUES_OFFSET, STEP * HEAD_SIZE * sizeof(half));
+    }
+}
+
+KERNEL void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attend_tokens(const Operands op) {
+    const int token = blockIdx.z;
+    if (token >= *op.count)
+        return await_inputs();
+    const int last = op.positions[token], first = first_visible(op, last);
+    const int steps = last / STEP + 1 - first / STEP;
+    const int splits = steps <= UNSPLIT_STEPS ? 1 : min(CEIL_DIV(steps, WARPS), int(gridDim.x));
+    if (blockIdx.x >= splits)
+        return await_inputs();
+    const int start = first / STEP + blockIdx.x * steps / splits + warp_index();
+    const int end = first / STEP + (blockIdx.x + 1) * steps / splits;
+
+    const int kv_head = blockIdx.y / BLOCKS_PER_GROUP, skipped = blockIdx.y % BLOCKS_PER_GROUP * HEADS;
+    const int heads = min(GROUP_HEADS - skipped, HEADS);
+    const int64_t offset = (int64_t(token) * QUERY_HEADS + kv_head * GROUP_HEADS + skipped) * HEAD_SIZE;
+    const Keys keys(op, token, kv_head);
+    const half *page = start < end ? keys.at(start * STEP) : nullptr;
+    UNROLL for (int i = 0; i < PREFETCH_STEPS; i++) prefetch_step(keys, start + i * WARPS, end);
+    await_inputs();
+
+    Attention attention;
+    for (int step = start; step < end; step += WARPS) {
+        const Step loaded(page, first - step * STEP, last - step * STEP);
+        if (step == start) // After the keys, so that both are in flight together.
+            attention.load_queries(op.queries + offset, heads);
+        if (step + WARPS < end)
+            page = keys.at((step + WARPS) * STEP);
+        prefetch_step(keys, step + PREFETCH_STEPS * WARPS, end);
+        attention.add(loaded, op.scale * LOG2_E);
+    }
+    merge(op, attention, splits, heads, op.out + offset);
+}

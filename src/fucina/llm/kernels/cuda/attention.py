@@ -1,0 +1,142 @@
+"""Lowers attention: token by token in a small step, and by runs of tokens in a large one."""
+
+import numpy as np
+
+from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
+from fucina.device.buffer import ceil_div, round_up
+from fucina.device.contract import Operand
+from fucina.device.kernel import Constant
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, kernel
+from fucina.llm.kernels.operations import PAGE, Attend
+
+_MOST_SINGLE_TOKENS = 64
+"""A step up to this size is taken to be mostly decoding."""
+
+_BATCH = (
+    reads("count", np.int32, (1,)),
+    reads("positions", np.int32, ("capacity",)),
+    reads("sequences", np.int32, ("capacity",)),
+)
+_HALF_PRODUCTS = Tolerance(of_peak=2e-3)
+
+
+def _contract(name: str, tolerance: Tolerance, *others: Operand) -> Contract:
+    heads = ("capacity", "QUERY_HEADS * HEAD_SIZE")
+    operands = (
+        *_BATCH,
+        reads("page_table", np.int32, ("table_rows", "table_pages")),
+        reads("pool", "KV", ("pages", "layers", 2, "KV_HEADS", "PAGE * HEAD_SIZE"), alignment=16),
+        reads("queries", np.float32, heads, alignment=16),
+        writes("out", np.float32, heads, alignment=16, tolerance=tolerance),
+    )
+    return Contract(name, (*operands, *others), {"layer": int, "window": int, "scale": float})
+
+
+_ATTEND_PLAIN = _contract("attend_plain", Tolerance(of_peak=5e-5))
+_ATTEND_TOKENS = _contract(
+    "attend_tokens",
+    _HALF_PRODUCTS,
+    scratch("partials", np.float32, ("split_heads", "HEAD_SIZE + 4"), alignment=16),
+    updates("arrivals", np.uint32, (ARRIVAL_COUNTERS,)),
+)
+_ATTEND_RUNS = _contract(
+    "attend_runs",
+    _HALF_PRODUCTS,
+    reads("runs", np.int32, (1,)),
+    reads("starts", np.int32, ("capacity + 1",)),
+)
+_FIND_RUNS = Contract(
+    "find_runs",
+    (*_BATCH, writes("runs", np.int32, (1,)), writes("starts", np.int32, ("capacity + 1",))),
+)
+
+
+def lower_attention(context: Context, op: Attend) -> list[Launch]:
+    heads, capacity = op.kv.heads, op.out.shape[0]
+    if op.kv.pool.dtype != np.float16 or heads.size % 8 or heads.size > 256 or op.scale <= 0:
+        return [_bind(_ATTEND_PLAIN, op, Grid((capacity, heads.query), 256), {})]
+    if capacity <= _MOST_SINGLE_TOKENS or heads.query // heads.kv > 64:
+        return [_by_tokens(context, op)]
+    return _by_runs(context, op)
+
+
+def _by_tokens(context: Context, op: Attend) -> Launch:
+    heads, capacity = op.kv.heads, op.out.shape[0]
+    block_heads = min(heads.query // heads.kv, 8)
+    head_blocks = heads.kv * ceil_div(heads.query // heads.kv, block_heads)
+    blocks = capacity * head_blocks
+    warps = TUNE.get("attend_warps", 8) if blocks <= context.gpu.multiprocessors else 4
+    splits = max(TUNE.get("attend_per_sm", 1) * context.gpu.multiprocessors // blocks, 1)
+    partial = (heads.size + 4) * 4
+    return _bind(
+        _ATTEND_TOKENS,
+        op,
+        Grid((splits, head_blocks, capacity), 32 * warps, warps * block_heads * partial),
+        {
+            "RESIDENT_BLOCKS": TUNE.get("attend_resident", 1),
+            "UNSPLIT_STEPS": TUNE.get("unsplit", 3) * warps,
+            "PREFETCH_STEPS": TUNE.get("steps_ahead", 2),
+        },
+        partials=context.workspace(
+            (blocks * splits * block_heads if splits > 1 else 1, heads.size + 4), np.float32
+        ),
+        arrivals=context.arrivals,
+    )
+
+
+def _by_runs(context: Context, op: Attend) -> list[Launch]:
+    batch, heads, capacity = op.batch, op.kv.heads, op.out.shape[0]
+    row_tiles = TUNE.get("row_tiles", 2) if heads.size <= 128 else 1
+    warps = TUNE.get("run_warps", 4)
+    rows, row_bytes = 16 * row_tiles * warps, 2 * round_up(heads.size, 16) + 16
+    fits = (rows + 4 * 64) * row_bytes <= context.gpu.shared_bytes
+    keys = TUNE.get("keys", 64) if fits and heads.size <= 128 else 32
+    shared_bytes = (rows + 4 * keys) * row_bytes
+    if shared_bytes > context.gpu.shared_bytes:
+        return [_by_tokens(context, op)]
+
+    # A sequence's tokens may begin and end with a run that is not full.
+    run_tokens = rows // (heads.query // heads.kv)
+    most_runs = min(capacity // run_tokens + 2 * batch.page_table.shape[0], capacity)
+    runs = context.workspace((1,), np.int32)
+    starts = context.workspace((capacity + 1,), np.int32)
+    find = kernel(_FIND_RUNS, THREADS=512, RUN_TOKENS=run_tokens).bind(
+        Grid((1,), 512),
+        count=batch.count,
+        positions=batch.positions,
+        sequences=batch.sequences,
+        runs=runs,
+        starts=starts,
+    )
+    grid = Grid((heads.kv, most_runs), 32 * warps, shared_bytes)
+    constants: dict[str, Constant] = {"ROW_TILES": row_tiles, "KEYS": keys}
+    return [find, _bind(_ATTEND_RUNS, op, grid, constants, runs=runs, starts=starts)]
+
+
+def _bind(
+    contract: Contract, op: Attend, grid: Grid, constants: dict[str, Constant], **others: Buffer
+) -> Launch:
+    heads = op.kv.heads
+    return kernel(
+        contract,
+        THREADS=grid.threads,
+        QUERY_HEADS=heads.query,
+        KV_HEADS=heads.kv,
+        HEAD_SIZE=heads.size,
+        KV=op.kv.pool.dtype,
+        PAGE=PAGE,
+        **constants,
+    ).bind(
+        grid,
+        count=op.batch.count,
+        positions=op.batch.positions,
+        sequences=op.batch.sequences,
+        page_table=op.batch.page_table,
+        pool=op.kv.pool,
+        queries=op.queries,
+        out=op.out,
+        layer=op.kv.layer,
+        window=min(op.window, 2**31 - 1),
+        scale=op.scale,
+        **others,
+    )

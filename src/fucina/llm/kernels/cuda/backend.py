@@ -1,0 +1,50 @@
+"""Sends each operation to its lowering."""
+
+import numpy as np
+
+from fucina.device import Device, Launch
+from fucina.device.buffer import Array
+from fucina.device.cuda import Gpu
+from fucina.llm.formats import Format
+from fucina.llm.kernels import operations
+from fucina.llm.kernels.backend import Backend, Workspace
+from fucina.llm.kernels.cuda import attention, experts, layout, products, tokens
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context
+
+
+class CudaBackend(Backend):
+    layout = "cuda-strips-1"
+    buckets = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+    transposed_keys = False
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        assert isinstance(device, Gpu)
+        self._gpu = device
+        self._arrivals = device.allocate((ARRIVAL_COUNTERS,), np.uint32)
+
+    def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:
+        return layout.packed_bytes(weight_format, rows, columns)
+
+    def pack(self, weight_format: Format, blocks: Array) -> Array:
+        return layout.pack(weight_format, blocks)
+
+    def lower(self, operation: operations.Operation, workspace: Workspace) -> list[Launch]:
+        context = Context(self._gpu, workspace, self._arrivals)
+        match operation:
+            case operations.Lookup():
+                return [tokens.lower_lookup(operation)]
+            case operations.Turns():
+                return [tokens.lower_turns(operation)]
+            case operations.Product():
+                return products.lower_product(context, operation)
+            case operations.ProjectQkv():
+                return products.lower_qkv(context, operation)
+            case operations.Attend():
+                return attention.lower_attention(context, operation)
+            case operations.MixExperts():
+                return experts.lower_experts(context, operation)
+            case operations.Sample():
+                return [tokens.lower_sample(context, operation)]
+            case operations.Randomise():
+                return [tokens.lower_randomise(context, operation)]

@@ -1,0 +1,28 @@
+"""What the lowering of every operation works with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fucina.device import Buffer, Contract, Kernel
+from fucina.device.cuda import Gpu
+from fucina.device.kernel import Constant
+from fucina.llm.kernels.backend import Workspace
+
+import os, json
+TUNE = json.loads(os.environ.get("FUCINA_TUNE", "{}"))
+
+ARRIVAL_COUNTERS = 4096
+
+
+@dataclass(frozen=True)
+class Context:
+    gpu: Gpu
+    workspace: Workspace
+    arrivals: Buffer
+    """Counters by which the blocks that share a sum find their last. Zero between launches."""
+
+
+def kernel(contract: Contract, source: str | None = None, /, **constants: Constant) -> Kernel:
+    """Return the kernel in `source`, by default the file that is named after it."""
+    path = Path(__file__).with_name(source or f"{contract.name}.cu")
+    return Kernel(contract, path, {"STARTS_EARLY": TUNE.get("early", True), **constants})

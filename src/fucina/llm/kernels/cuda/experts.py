@@ -1,0 +1,83 @@
+"""Lowers a mixture of experts. Routing stays on the device."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, updates, writes
+from fucina.device.buffer import ceil_div
+from fucina.llm.formats import F32
+from fucina.llm.kernels.cuda.context import Context, kernel
+from fucina.llm.kernels.cuda.products import Job, matmul, matvec
+from fucina.llm.kernels.operations import Affine, MixExperts, Product
+
+_COUNT = reads("count", np.int32, (1,))
+_ROUTE = Contract(
+    "route",
+    (
+        _COUNT,
+        reads("scores", np.float32, ("capacity", "EXPERTS")),
+        writes("chosen", np.int32, ("capacity", "USED")),
+        writes("shares", np.float32, ("capacity", "USED")),
+    ),
+)
+_LIST_MEMBERS = Contract(
+    "list_members",
+    (
+        _COUNT,
+        reads("chosen", np.int32, ("capacity", "USED")),
+        writes("loads", np.int32, ("EXPERTS",)),
+        writes("members", np.int32, ("EXPERTS", "capacity")),
+    ),
+)
+_ADD_EXPERTS = Contract(
+    "add_experts",
+    (
+        _COUNT,
+        reads("shares", np.float32, ("capacity", "USED")),
+        reads("outputs", np.float32, ("capacity * USED", "width")),
+        updates("x", np.float32, ("capacity", "width"), tolerance=Tolerance(of_peak=3e-3)),
+    ),
+    {"scale": float},
+)
+
+
+def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
+    capacity, experts = op.x.shape[0], op.router.rows
+    scores = context.workspace((capacity, experts), np.float32)
+    hidden = context.workspace((capacity * op.used, op.up.rows), np.float32)
+    # In float32 whatever the batch, since a rounded score may choose another expert.
+    router = matvec(context, Job(Product(op.count, op.x, Affine(op.router), scores, op.norm)))
+    up = Product(op.count, op.x, Affine(op.up), hidden, op.norm, Affine(op.gate), op.activation)
+    down = Product(op.count, hidden, Affine(op.down), op.x, scale=op.scale, accumulate=True)
+
+    rarely_shared = capacity == 1 or capacity * op.used <= experts
+    if rarely_shared or F32 in (op.gate.format, op.up.format, op.down.format):
+        return [router, *(matvec(context, Job(part, used=op.used), scores) for part in (up, down))]
+    return [router, *_grouped_by_expert(context, op, scores, up, down)]
+
+
+def _grouped_by_expert(
+    context: Context, op: MixExperts, scores: Buffer, up: Product, down: Product
+) -> list[Launch]:
+    (capacity, width), experts = op.x.shape, op.router.rows
+    chosen = context.workspace((capacity, op.used), np.int32)
+    shares = context.workspace((capacity, op.used), np.float32)
+    loads = context.workspace((experts,), np.int32)
+    members = context.workspace((experts, capacity), np.int32)
+    outputs = context.workspace((capacity * op.used, width), np.float32)
+    down = replace(down, out=outputs, scale=1.0, accumulate=False)
+
+    def step(contract: Contract, grid: Grid, **arguments: Buffer | float) -> Launch:
+        constants = {"EXPERTS": experts, "USED": op.used, "THREADS": grid.threads}
+        chosen_kernel = kernel(contract, "experts.cu", **constants, **{contract.name.upper(): True})
+        return chosen_kernel.bind(grid, count=op.count, **arguments)
+
+    columns = Grid((ceil_div(width, 256), capacity), 256)
+    return [
+        step(_ROUTE, Grid((capacity,), 128), scores=scores, chosen=chosen, shares=shares),
+        step(_LIST_MEMBERS, Grid((experts,), 1024), chosen=chosen, loads=loads, members=members),
+        *matmul(context, Job(up, used=op.used), loads, members),
+        *matmul(context, Job(down, used=op.used), loads, members),
+        step(_ADD_EXPERTS, columns, shares=shares, outputs=outputs, x=op.x, scale=op.scale),
+    ]

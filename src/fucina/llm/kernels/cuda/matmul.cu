@@ -1,0 +1,239 @@
+// A product for many tokens, on tensor cores.
+//
+// Block (x, y, z) takes TOKENS tokens, two tiles for each warp, and the z-th part of the columns.
+// A gated product's two tiles are one of each matrix. Weights go from memory straight to registers,
+// where they are unpacked to halves; the input, from `to_halves`, passes through shared memory.
+// Of a mixture of experts, x counts through the first expert's tokens, then the second's, and so on.
+#include "common.h"
+#include "outputs.h"
+
+constexpr int WARPS = THREADS / WARP, WARP_TILES = GATED ? 1 : 2, OCTETS = TOKENS / 8;
+constexpr int PIECES = STRIP_COLUMNS / 8; // Of 16 bytes, in a token's part of a stage.
+
+// [tile][8 * octet + 2 * quarter + i][2 * pair + row] is at [tile][octet][2 * row + i] of a lane.
+using Accumulators = float[2][OCTETS][4];
+
+struct BlockTokens {
+    int count, expert;
+    int out_rows[TOKENS];
+    float factors[TOKENS];
+    int64_t pool_slots[QKV ? TOKENS : 1];
+
+    METHOD int in_row(int index) const { return out_rows[index] / (ROUTED && GATED ? USED : 1); }
+
+    METHOD void find(const Operands &op) {
+        int first = blockIdx.x * TOKENS, total = *op.count, chosen = 0;
+        if constexpr (ROUTED)
+            find_expert(op, chosen, first, total);
+        if (threadIdx.x == 0)
+            count = min(total - first, TOKENS), expert = chosen;
+        for (int index = threadIdx.x; index < TOKENS; index += THREADS) {
+            const int token = first + index;
+            if (token >= total) {
+                out_rows[index] = 0;
+                continue;
+            }
+            out_rows[index] = ROUTED ? op.members[chosen * op.most_members + token] : token;
+            if constexpr (QKV)
+                pool_slots[index] = pool_slot(op, token);
+        }
+        __syncthreads();
+    }
+
+  private:
+    // Every warp works out the same. A block past the last expert's is left with no tokens.
+    static METHOD void find_expert(const Operands &op, int &chosen, int &first, int &total) {
+        int block = blockIdx.x;
+        first = total = 0;
+        UNROLL for (int base = 0; base < EXPERTS; base += WARP) {
+            const int load = base + lane_index() < EXPERTS ? op.loads[base + lane_index()] : 0;
+            const int blocks = CEIL_DIV(load, TOKENS), end = warp_inclusive_sum(blocks);
+            if (const uint32_t owner = __ballot_sync(ALL_LANES, end - blocks <= block && block < end)) {
+                const int lane = __ffs(owner) - 1;
+                chosen = base + lane;
+                first = (block - __shfl_sync(ALL_LANES, end - blocks, lane)) * TOKENS;
+                total = __shfl_sync(ALL_LANES, load, lane);
+            }
+            block -= __shfl_sync(ALL_LANES, end, WARP - 1);
+        }
+    }
+};
+
+// A stage is [2][TOKENS] rows of eight pieces, swizzled so that eight tokens' differ in bank.
+INLINE uint4 *staged_piece(int stage, int token, int piece) {
+    return dynamic_shared<uint4>() + ((2 * stage + piece / 8) * TOKENS + token) * 8 +
+           (piece ^ token) % 8;
+}
+
+INLINE void copy_stage(const Operands &op, const BlockTokens &tokens, int stage, int strip) {
+    constexpr int STRIDE = THREADS / PIECES;
+    const int piece = threadIdx.x % PIECES;
+    UNROLL for (int round = 0; round < CEIL_DIV(TOKENS, STRIDE); round++) {
+        const int index = round * STRIDE + threadIdx.x / PIECES;
+        if (TOKENS % STRIDE == 0 || index < TOKENS) {
+            const half *row = op.halves + int64_t(tokens.in_row(index)) * PADDED_COLUMNS;
+            copy_async(staged_piece(stage, index, piece), row + strip * STRIP_COLUMNS + 8 * piece,
+                       index < tokens.count);
+        }
+    }
+}
+
+template <typename Format> INLINE void unpack(half2 (&fragment)[4], const Format &slot, int word) {
+    UNROLL for (int i = 0; i < 4; i++) fragment[i] = slot.halves(i % 2, word, i / 2);
+}
+
+template <typename First, typename Second>
+INLINE void multiply_strips(Accumulators &sums, const First &first, const Second &second,
+                            int stage) {
+    UNROLL for (int word = 0; word < WORDS; word += 2) {
+        half2 weights[2][2][4];
+        UNROLL for (int i = 0; i < 2; i++) {
+            unpack(weights[i][0], first, word + i);
+            unpack(weights[i][1], second, word + i);
+        }
+        const uint4 *pieces = staged_piece(stage, lane_index() % 8, 2 * word + lane_index() / 8);
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+            half2 x[4];
+            load_matrices(x, pieces + octet * 8 * 8);
+            UNROLL for (int i = 0; i < 2; i++) {
+                mma(sums[0][octet], weights[i][0], x[2 * i], x[2 * i + 1]);
+                mma(sums[1][octet], weights[i][1], x[2 * i], x[2 * i + 1]);
+            }
+        }
+    }
+}
+
+// Blocks that split the columns leave their sums in memory, and the last adds them up in order.
+// Returns whether this block has the whole sums.
+INLINE bool gather_splits(const Operands &op, Accumulators &sums) {
+    if (gridDim.z == 1)
+        return true;
+    constexpr int VECTORS = 2 * OCTETS * THREADS;
+    const int place = blockIdx.y * gridDim.x + blockIdx.x;
+    float4 *parts = reinterpret_cast<float4 *>(op.partial_sums) +
+                    int64_t(place) * gridDim.z * VECTORS + threadIdx.x;
+    UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+        float(&sum)[4] = sums[i % 2][i / 2];
+        parts[blockIdx.z * VECTORS + i * THREADS] = make_float4(sum[0], sum[1], sum[2], sum[3]);
+        sum[0] = sum[1] = sum[2] = sum[3] = 0;
+    }
+    if (!is_last_to_arrive(op.arrivals + place, gridDim.z))
+        return false;
+    constexpr int AT_ONCE = MAX(8 / OCTETS, 1);
+    for (int first = 0; first < gridDim.z; first += AT_ONCE) {
+        UNROLL for (int split = first; split < first + AT_ONCE; split++) {
+            UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+                const bool exists = AT_ONCE == 1 || split < gridDim.z;
+                const float4 part = exists ? __ldcg(parts + split * VECTORS + i * THREADS) : float4{};
+                float(&sum)[4] = sums[i % 2][i / 2];
+                sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+            }
+        }
+    }
+    return true;
+}
+
+INLINE int first_tile_of_warp(const Share &share) {
+    return share.first_tile + warp_index() * WARP_TILES;
+}
+
+INLINE void finish_tiles(const Operands &op, const Share &share, const BlockTokens &tokens,
+                         const Accumulators &sums) {
+    UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
+        const int row = (first_tile_of_warp(share) + tile) * TILE_ROWS + lane_index() / 4 * 2;
+        const Biases biases(op, share, row);
+        const auto index_of = [](int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; };
+        float2 turns[2 * OCTETS];
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+            turns[i] = load_turn(op, share, tokens.out_rows[index_of(i)], row);
+        }
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+            const int index = index_of(i);
+            if (index >= tokens.count)
+                continue;
+            const float factor = tokens.factors[index];
+            const float *own = sums[tile][i / 2] + i % 2, *gate = sums[1][i / 2] + i % 2;
+            finish(op, share, {tokens.out_rows[index], op.scale, tokens.pool_slots[QKV ? index : 0]},
+                   row, {{factor * own[0], factor * own[2]}, {factor * gate[0], factor * gate[2]}},
+                   biases, turns[i]);
+        }
+    }
+}
+
+INLINE BlockTokens &block_tokens() {
+    __shared__ BlockTokens tokens;
+    return tokens;
+}
+
+// A warp's two tiles. One past the matrix's end repeats the last, and `finish` drops its sums.
+template <typename First, typename Second> struct TilePair {
+    const uint8_t *first, *second;
+
+    METHOD TilePair(const Operands &op, const Share &share, int expert) {
+        const int tile = first_tile_of_warp(share), last = share.end_tile - 1;
+        first = tile_bytes<First>(share.weights, expert, min(tile, last));
+        second = tile_bytes<Second>(GATED ? op.weights1 : share.weights, expert,
+                                    min(tile + !GATED, last));
+    }
+
+    METHOD void load(First &first_slot, Second &second_slot, int strip) const {
+        first_slot.load(first, strip, lane_index() / 4, lane_index() % 4);
+        second_slot.load(second, strip, lane_index() / 4, lane_index() % 4);
+    }
+
+    METHOD void prefetch(int strip, int end) const {
+        if (PREFETCH_STRIPS > 0 && lane_index() == 0 && strip < end) {
+            prefetch_strips<First>(first, strip, end);
+            prefetch_strips<Second>(second, strip, end);
+        }
+    }
+};
+
+template <typename First, typename Second> struct Matmul {
+    static METHOD void run(const Operands &op, const Share &share) {
+        BlockTokens &tokens = block_tokens();
+        if constexpr (ROUTED)
+            await_inputs();
+        tokens.find(op);
+        if (tokens.count <= 0)
+            return wait_for_earlier_launches();
+
+        const int start = blockIdx.z * STRIPS / gridDim.z, end = (blockIdx.z + 1) * STRIPS / gridDim.z;
+        const TilePair<First, Second> tiles(op, share, tokens.expert);
+        First next_first;
+        Second next_second;
+        tiles.load(next_first, next_second, start);
+        tiles.prefetch(start + 1, min(start + 1 + PREFETCH_STRIPS, end));
+        if constexpr (!ROUTED)
+            await_inputs();
+        UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
+            if (start + stage < end)
+                copy_stage(op, tokens, stage, start + stage);
+            commit_copies();
+        }
+        for (int index = threadIdx.x; index < tokens.count; index += THREADS)
+            tokens.factors[index] = op.factors[tokens.in_row(index)];
+
+        Accumulators sums = {};
+        NO_UNROLL for (int strip = start, stage = 0; strip < end; strip++) {
+            const First first = next_first;
+            const Second second = next_second;
+            if (strip + 1 < end)
+                tiles.load(next_first, next_second, strip + 1);
+            tiles.prefetch(strip + 1 + PREFETCH_STRIPS, min(strip + 2 + PREFETCH_STRIPS, end));
+            wait_for_copies<STAGES - 2>();
+            __syncthreads(); // This strip's input is here, and the last one's stage is free.
+            if (strip + STAGES - 1 < end)
+                copy_stage(op, tokens, stage ? stage - 1 : STAGES - 1, strip + STAGES - 1);
+            commit_copies();
+            multiply_strips(sums, first, second, stage);
+            stage = stage == STAGES - 1 ? 0 : stage + 1;
+        }
+        if (gather_splits(op, sums))
+            finish_tiles(op, share, tokens, sums);
+    }
+};
+
+KERNEL void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matmul(const Operands op) {
+    run_for_format<Matmul>(op, Share(op, blockIdx.y, WARPS * WARP_TILES));
+}

@@ -1,0 +1,142 @@
+// What becomes of a product's sums, two neighbouring rows at a time.
+//
+// A product has one matrix; or, if GATED, a second as its gate; or, if QKV, three side by side,
+// whose keys and values go to the pool. Each block works on one of those that stand side by side.
+#pragma once
+
+#include "strips.h"
+
+using Format0 = FORMAT0;
+using Format1 = FORMAT1;
+using Format2 = FORMAT2;
+
+template <typename A, typename B> constexpr bool SAME = false;
+template <typename A> constexpr bool SAME<A, A> = true;
+
+enum Activation { identity, silu, gelu_tanh };
+
+// A block's matrix, and its tiles [first_tile, end_tile) of that.
+struct Share {
+    int matrix, rows, first_tile, end_tile;
+    const uint8_t *weights;
+    const float *bias;
+
+    METHOD Share(const Operands &op, int block, int tiles) {
+        const int blocks0 = CEIL_DIV(ROWS0, tiles * TILE_ROWS);
+        const int blocks1 = CEIL_DIV(ROWS1, tiles * TILE_ROWS);
+        matrix = QKV ? (block >= blocks0) + (block >= blocks0 + blocks1) : 0;
+        rows = pick(ROWS0, ROWS1, ROWS2);
+        first_tile = (block - pick(0, blocks0, blocks0 + blocks1)) * tiles;
+        end_tile = min(first_tile + tiles, CEIL_DIV(rows, TILE_ROWS));
+        weights = pick(op.weights0, op.weights1, op.weights2);
+        bias = BIASED0 || BIASED1 || BIASED2 ? pick(op.bias0, op.bias1, op.bias2) : nullptr;
+    }
+
+    template <typename T> METHOD T pick(T first, T second, T third) const {
+        return matrix == 0 ? first : matrix == 1 ? second : third;
+    }
+};
+
+// Calls `Work<Format, GateFormat>::run` for the share's format. Equal formats share their code.
+template <template <typename, typename> class Work>
+INLINE void run_for_format(const Operands &op, const Share &share) {
+    if constexpr (QKV && !SAME<Format1, Format0>) {
+        if (share.matrix == 1)
+            return Work<Format1, Format1>::run(op, share);
+    }
+    if constexpr (QKV && !SAME<Format2, Format0>) {
+        if (share.matrix == 2)
+            return Work<Format2, Format2>::run(op, share);
+    }
+#if GATED
+    Work<Format0, Format1>::run(op, share);
+#else
+    Work<Format0, Format0>::run(op, share);
+#endif
+}
+
+template <typename Format>
+INLINE const uint8_t *tile_bytes(const uint8_t *weights, int expert, int tile) {
+    return weights + (int64_t(expert) * CEIL_DIV(ROWS0, TILE_ROWS) + tile) * Format::TILE_BYTES;
+}
+
+// Returns the element of the pool at which a token's key for the first head starts.
+INLINE int64_t pool_slot(const Operands &op, int token) {
+    if constexpr (!QKV)
+        return 0;
+    const int position = op.positions[token];
+    const int64_t page = op.page_table[op.sequences[token] * op.table_pages + position / PAGE];
+    return ((page * op.layers + op.layer) * 2 * KV_HEADS * PAGE + position % PAGE) * HEAD_SIZE;
+}
+
+// The next two are apart from `finish` so that their loads can be issued well before it.
+
+struct Biases {
+    float2 own = {}, gate = {};
+
+    METHOD Biases(const Operands &op, const Share &share, int row) {
+        const int first = min(row, share.rows - 1), second = min(row + 1, share.rows - 1);
+        if (share.bias)
+            own = make_float2(share.bias[first], share.bias[second]);
+        if constexpr (GATED && BIASED1)
+            gate = make_float2(op.bias1[first], op.bias1[second]);
+    }
+};
+
+INLINE float2 load_turn(const Operands &op, const Share &share, int token, int row) {
+    if (!TURNED || share.matrix == 2)
+        return make_float2(1, 0);
+    return *reinterpret_cast<const float2 *>(op.turns + token * HEAD_SIZE + row % HEAD_SIZE);
+}
+
+INLINE float activate(float x) {
+    if constexpr (ACTIVATION == identity)
+        return x;
+    const float inner = ACTIVATION == silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+    return __fdividef(x, 1 + __expf(-inner));
+}
+
+INLINE void store_pair(float *at, float2 pair) { *reinterpret_cast<float2 *>(at) = pair; }
+INLINE void store_pair(half *at, float2 pair) {
+    *reinterpret_cast<half2 *>(at) = to_half2(pair.x, pair.y);
+}
+
+struct Destination {
+    int out_row;
+    float scale;
+    int64_t pool_slot;
+};
+
+// Rows `row` and `row + 1` of a share, for one token.
+struct Sums {
+    float2 own, gate;
+};
+
+INLINE void finish(const Operands &op, const Share &share, const Destination &to, int row,
+                   Sums sums, const Biases &biases, float2 turn) {
+    if (row >= share.rows)
+        return;
+    float2 y = make_float2(sums.own.x + biases.own.x, sums.own.y + biases.own.y);
+    if constexpr (GATED)
+        y = make_float2(y.x * activate(sums.gate.x + biases.gate.x),
+                        y.y * activate(sums.gate.y + biases.gate.y));
+    else
+        y = make_float2(activate(y.x), activate(y.y));
+    if constexpr (TURNED)
+        y = make_float2(y.x * turn.x - y.y * turn.y, y.x * turn.y + y.y * turn.x);
+
+    if (share.matrix > 0) {
+        const int head = (share.matrix - 1) * KV_HEADS + row / HEAD_SIZE;
+        return store_pair(op.pool + to.pool_slot + head * PAGE * HEAD_SIZE + row % HEAD_SIZE, y);
+    }
+    // Each element has one writer, so an atomic sum is repeatable. It spares a wait for memory.
+    float *out = op.out + int64_t(to.out_row) * ROWS0 + row;
+    y = make_float2(to.scale * y.x, to.scale * y.y);
+    if constexpr (ROWS0 % 2 == 0) {
+        ACCUMULATE ? add_to_pair(reinterpret_cast<float2 *>(out), y) : store_pair(out, y);
+    } else {
+        out[0] = y.x + (ACCUMULATE ? out[0] : 0);
+        if (row + 1 < ROWS0)
+            out[1] = y.y + (ACCUMULATE ? out[1] : 0);
+    }
+}
