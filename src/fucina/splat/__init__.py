@@ -1,0 +1,1 @@
+"""Train, draw and store 3D Gaussian splats."""

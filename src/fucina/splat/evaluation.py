@@ -1,0 +1,97 @@
+"""Score splats against photographs, both as 8-bit pictures over one background."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fucina.device import Device
+from fucina.device.buffer import Array
+from fucina.errors import InputError
+from fucina.progress import progress
+from fucina.splat.kernels.launcher import Launcher
+from fucina.splat.kernels.layout import STEP
+from fucina.splat.kernels.pipeline import Canvas
+from fucina.splat.renderer import Renderer
+from fucina.splat.scenes import View
+from fucina.splat.splats import Splats
+from fucina.splat.training.targets import as_planes, read_views
+
+BACKGROUNDS = {"white": 1.0, "black": 0.0}
+_LEAST_SQUARED_ERROR = 1e-10  # Equal pictures score 100 dB, since JSON has no infinity.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over the views."""
+
+    psnr: float
+    ssim: float
+    views: int
+
+
+def background_level(name: str) -> float:
+    if name not in BACKGROUNDS:
+        raise InputError(f"The background must be {' or '.join(BACKGROUNDS)}, not {name!r}.")
+    return BACKGROUNDS[name]
+
+
+def over_background(premultiplied: Array, level: float) -> Array:
+    """Turn float [height, width, 4] into uint8 [height, width, 3]."""
+    colours = premultiplied[..., :3] + level * (1 - premultiplied[..., 3:])
+    pixels: Array = np.rint(255 * colours.clip(0, 1)).astype(np.uint8)
+    return pixels
+
+
+def premultiply(pixels: Array) -> Array:
+    """Turn a photograph's uint8 RGBA into the form of a render."""
+    image: Array = pixels / np.float32(255)
+    image[..., :3] *= image[..., 3:]
+    return image
+
+
+def render_views(device: Device, splats: Splats, views: Sequence[View]) -> Iterator[Array]:
+    renderer = Renderer(device, splats, *_largest_sides(views))
+    with progress("Rendering", len(views)) as advance:
+        for view in views:
+            yield renderer.render(view.camera)
+            advance(1)
+
+
+def evaluate(device: Device, splats: Splats, views: Sequence[View], background: str) -> Scores:
+    level = background_level(background)
+    similarity = _Similarity(device, *_largest_sides(views))
+    photographs = read_views(views, [view.camera for view in views])
+    psnrs, ssims = [], []
+    for image, photograph in zip(render_views(device, splats, views), photographs, strict=True):
+        ours, truth = over_background(image, level), over_background(premultiply(photograph), level)
+        squared_error = np.mean(np.square(ours.astype(np.int32) - truth)) / 255**2
+        psnrs.append(-10 * np.log10(max(squared_error, _LEAST_SQUARED_ERROR)))
+        ssims.append(similarity.of(ours, truth))
+    return Scores(float(np.mean(psnrs)), float(np.mean(ssims)), len(views))
+
+
+def _largest_sides(views: Sequence[View]) -> tuple[int, int]:
+    return max(view.camera.width for view in views), max(view.camera.height for view in views)
+
+
+class _Similarity:
+    """SSIM by the loss's kernel: 11 taps, σ 1.5, zeros outside the picture."""
+
+    def __init__(self, device: Device, width: int, height: int) -> None:
+        self._device = device
+        self._canvas = Canvas(device, Launcher(device.backend), width, height)
+        self._target = device.allocate((1, *self._canvas.image.shape), np.uint8)
+        self._program = device.record([self._canvas.loss(self._target)])
+
+    def of(self, first: Array, second: Array) -> float:
+        device, canvas = self._device, self._canvas
+        step = np.zeros(1, STEP)
+        step["height"], step["width"] = first.shape[:2]
+        image, target = (as_planes(picture, canvas.image.shape) for picture in (first, second))
+        image[3] = target[3] = 255
+        device.write(canvas.step, step)
+        device.write(canvas.image, image * np.float32(1 / 255))
+        device.write(self._target, target[None])
+        self._program.replay()
+        return 1 - float(device.read(canvas.errors)[..., 1].sum(dtype=np.float64)) / first.size

@@ -1,0 +1,210 @@
+// The rasteriser, forward and backward. A task is a tile.
+//
+// Tiles are narrow and tall. A strip of one is as wide as a vector, so a row of it is one vector
+// and a set of its rows is one word. A splat visits only the rows that it reaches and that have not
+// ended.
+#include "lanes.h"
+
+#include "../shared/blend.h"
+#include "../shared/footprint.h"
+
+typedef uint64_t RowSet;
+_Static_assert(TILE_HEIGHT <= 64 && TILE_WIDTH % LANES == 0, "a strip's rows fit in a RowSet");
+
+enum { BATCH = 32 };
+
+typedef struct {
+    int left, top, rows;
+    RowSet open; // The rows in which some pixel has not ended.
+    real x;      // Of the pixels' centres.
+    real transmittance[TILE_HEIGHT];
+} Strip;
+
+typedef struct {
+    int pair;
+    const Footprint *footprint;
+    RowSet rows;
+} Visit;
+
+INLINE RowSet rows_before(int end) { return end >= 64 ? ~(RowSet)0 : ((RowSet)1 << end) - 1; }
+
+INLINE void open_strip(Strip *strip, const Step *step, int tile, int offset) {
+    const int tiles_across = CEIL_DIV(step->width, TILE_WIDTH);
+    strip->left = tile % tiles_across * TILE_WIDTH + offset;
+    strip->top = tile / tiles_across * TILE_HEIGHT;
+    strip->rows = MIN(TILE_HEIGHT, step->height - strip->top);
+    strip->open = strip->left < step->width ? rows_before(strip->rows) : 0;
+    strip->x = to_f32(lane_indices() + strip->left) + 0.5f;
+    for (int row = 0; row < strip->rows; row++)
+        strip->transmittance[row] = where(lanes_below(strip->left, step->width), uniform(1));
+}
+
+// Lists the visits of up to BATCH pairs. It has no branch to mispredict, so that the loads of their
+// scattered footprints overlap.
+INLINE int plan_visits(const Operands *op, const Strip *strip, int first, int end, Visit *visits) {
+    int count = 0;
+    for (int pair = first; pair < MIN(end, first + BATCH); pair++) {
+        const Footprint *later = op->footprints + op->pair_splats[MIN(pair + BATCH, end - 1)];
+        prefetch(&later->x);
+        prefetch(&later->stretch);
+        const Footprint *f = op->footprints + op->pair_splats[pair];
+        const Span span = rows_reached(f, strip->left, LANES, strip->top + strip->rows);
+        const RowSet rows = rows_before(MAX(span.end - strip->top, 0)) &
+                            ~rows_before(MAX(span.first - strip->top, 0)) & strip->open;
+        visits[count] = (Visit){pair, f, rows};
+        count += rows != 0;
+    }
+    return count;
+}
+
+// Done once a batch: an ended row that is still visited adds nothing.
+INLINE void close_ended_rows(Strip *strip, const Visit *visits, int count) {
+    RowSet visited = 0, ended = 0;
+    for (int i = 0; i < count; i++)
+        visited |= visits[i].rows;
+    for (; visited; visited &= visited - 1) {
+        const int row = __builtin_ctzll(visited);
+        ended |= (RowSet)!lane_bits(strip->transmittance[row] > 0.0f) << row;
+    }
+    strip->open &= ~ended;
+}
+
+// Row centres, for loading as a vector: converting the row's number would cost more.
+INLINE void list_centres(const Strip *strip, float centres[TILE_HEIGHT]) {
+    for (int row = 0; row < strip->rows; row++)
+        centres[row] = strip->top + row + 0.5f;
+}
+
+INLINE int tile_count(const Step *step) {
+    return CEIL_DIV(step->width, TILE_WIDTH) * CEIL_DIV(step->height, TILE_HEIGHT);
+}
+
+#if defined(BLEND_FORWARD)
+
+static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
+    real rgba[TILE_HEIGHT][4] = {0};
+    float centres[TILE_HEIGHT];
+    list_centres(strip, centres);
+    for (; first < end && strip->open; first += BATCH) {
+        Visit visits[BATCH];
+        const int count = plan_visits(op, strip, first, end, visits);
+        for (int i = 0; i < count; i++) {
+            const Footprint f = *visits[i].footprint;
+            const Column column = column_of(&f, strip->x);
+            for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
+                const int row = __builtin_ctzll(rows);
+                const real dl = centres[row] - column.line;
+                add_colour(&f, hit_pixel(&f, &column, dl, strip->transmittance + row).weight,
+                           rgba[row]);
+            }
+        }
+        close_ended_rows(strip, visits, count);
+    }
+    for (int c = 0; c < 4; c++)
+        for (int row = 0; row < strip->rows; row++)
+            store(op->image + (c * op->rows + strip->top + row) * op->pitch + strip->left,
+                  rgba[row][c]);
+}
+
+KERNEL void blend_forward(const Operands *op, Worker *worker) {
+    for_each_task(tile, worker, tile_count(op->step)) {
+        for (int offset = 0; offset < TILE_WIDTH; offset += LANES) {
+            Strip strip;
+            open_strip(&strip, op->step, tile, offset);
+            blend_strip(op, &strip, op->tile_starts[tile], op->tile_starts[tile + 1]);
+        }
+    }
+}
+
+#elif defined(BLEND_BACKWARD)
+
+INLINE void add_across_lanes(Sums *sums, const real totals[SUM_FIELDS]) {
+    float *fields = (float *)sums;
+#if SIMD_AVX2
+    const real low =
+        _mm256_hadd_ps(_mm256_hadd_ps(totals[0], totals[1]), _mm256_hadd_ps(totals[2], totals[3]));
+    const real high =
+        _mm256_hadd_ps(_mm256_hadd_ps(totals[4], totals[5]), _mm256_hadd_ps(totals[6], totals[7]));
+    store(fields, load(fields) + _mm256_permute2f128_ps(low, high, 0x21) +
+                      _mm256_blend_ps(low, high, 0xf0));
+    fields[8] += sum_lanes(totals[8]);
+    fields[9] += sum_lanes(totals[9]);
+#else
+    UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
+        fields[field] += sum_lanes(totals[field]);
+    }
+#endif
+}
+
+static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
+    const float width = op->step->width, height = op->step->height;
+    PixelGradient pixels[TILE_HEIGHT];
+    float centres[TILE_HEIGHT];
+    list_centres(strip, centres);
+    for (int row = 0; row < strip->rows; row++) {
+        const int64_t pixel = (strip->top + row) * op->pitch + strip->left;
+        pixels[row] = load_gradient(op->image + pixel, op->image_gradient + pixel,
+                                    op->rows * op->pitch, op->step, strip->x < width);
+    }
+    for (; first < end && strip->open; first += BATCH) {
+        Visit visits[BATCH];
+        const int count = plan_visits(op, strip, first, end, visits);
+        for (int i = 0; i < count; i++) {
+            const Footprint f = *visits[i].footprint;
+            const Column column = column_of(&f, strip->x);
+            const Pull pull = pull_of(&f, column.dx, width, height);
+            ColumnSums sums = {0};
+            for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
+                const int row = __builtin_ctzll(rows);
+                const real dl = centres[row] - column.line;
+                const Hit hit = hit_pixel(&f, &column, dl, strip->transmittance + row);
+                add_pixel(&sums, pull, dl, hit.weight, hit_backward(&f, hit, pixels + row),
+                          pixels[row].by_rgba, pixels[row].score_weight);
+            }
+            real totals[SUM_FIELDS] = {0};
+            add_column(totals, &sums, column.dx);
+            add_across_lanes(op->pair_sums + visits[i].pair, totals);
+        }
+        close_ended_rows(strip, visits, count);
+    }
+}
+
+// Each thread adds up the pairs of its own range of splats, in the order of the pairs. So there is
+// no atomic, and the sums are the same bits for any number of threads.
+static void gather_sums(const Operands *op, const Worker *worker) {
+    const int64_t splats = op->state->splats;
+    const uint32_t first = splats * worker->thread / worker->threads;
+    const uint32_t owned = splats * (worker->thread + 1) / worker->threads - first;
+    const int pairs = op->state->pairs;
+    for (int start = 0; start < pairs; start += 8 * BATCH) {
+        int mine[8 * BATCH], count = 0;
+        for (int pair = start; pair < MIN(pairs, start + 8 * BATCH); pair++) {
+            mine[count] = pair;
+            count += op->pair_splats[pair] - first < owned;
+        }
+        for (int i = 0; i < count; i++) {
+            float *restrict total = (float *)(op->sums + op->pair_splats[mine[i]]);
+            const float *restrict part = (const float *)(op->pair_sums + mine[i]);
+            for (size_t field = 0; field < sizeof(Sums) / sizeof(float); field++)
+                total[field] += part[field];
+        }
+    }
+}
+
+KERNEL void blend_backward(const Operands *op, Worker *worker) {
+    const unsigned mode = flush_subnormals();
+    for_each_task(tile, worker, tile_count(op->step)) {
+        const int first = op->tile_starts[tile], end = op->tile_starts[tile + 1];
+        memset(op->pair_sums + first, 0, (end - first) * sizeof(Sums));
+        for (int offset = 0; offset < TILE_WIDTH && first < end; offset += LANES) {
+            Strip strip;
+            open_strip(&strip, op->step, tile, offset);
+            blend_strip(op, &strip, first, end);
+        }
+    }
+    barrier(worker);
+    gather_sums(op, worker);
+    restore_mode(mode);
+}
+
+#endif

@@ -1,0 +1,70 @@
+// What the headers in shared/ are written against: a `real` holds one number of each of LANES
+// splats or pixels. cuda/lanes.h gives the same names for one thread.
+#pragma once
+
+#include "simd.h"
+
+typedef vf32 real;
+typedef vi32 mask;
+
+#define lane(v, i) (v)[i]
+#define load_record(source) (*(source))
+#define store_record(target, value) (*(target) = (value))
+#define prefetch(address) __builtin_prefetch(address)
+#define RESTRICT restrict
+
+INLINE real uniform(float value) { return splat_f32(value); }
+INLINE real load(const float *source) { return load_f32(source); }
+INLINE real load_bytes(const uint8_t *source) { return to_f32(load_u8(source)); }
+INLINE void store(float *target, real v) { store_f32(target, v); }
+INLINE real choose(mask condition, real a, real b) { return select_f32(condition, a, b); }
+INLINE real where(mask condition, real v) { return (real)(condition & (vi32)v); } // Else zero.
+INLINE mask lanes_below(int first, int end) { return lane_indices() + first < end; }
+INLINE real lesser(real a, real b) { return min_f32(a, b); }
+INLINE real greater(real a, real b) { return max_f32(a, b); }
+INLINE real magnitude(real v) { return abs_f32(v); }
+INLINE real mul_add(real a, real b, real c) { return fma_f32(a, b, c); }
+INLINE real reciprocal(real v) { return 1.0f / v; }
+INLINE real root(real v) { return sqrt_f32(v); }
+INLINE float scalar_root(float value) { return sqrtf(value); }
+INLINE real exponential(real v) { return exp_f32(v); }
+
+INLINE uint32_t float_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+// 2^x within 3e-6 for x in [-126, 0]; elsewhere, anything.
+INLINE real power_of_two(real x) {
+    const real shifted = x + 0x1.8p23f; // Its low bits are x, rounded.
+    const real r = x - (shifted - 0x1.8p23f);
+    real series = mul_add(uniform(0.0095701019f), r, uniform(0.0559178603f));
+    series = mul_add(series, r, uniform(0.2402474483f));
+    series = mul_add(series, r, uniform(0.6931218147f));
+    series = mul_add(series, r, uniform(0.9999992614f));
+    return (real)((vu32)series + ((vu32)shifted << 23));
+}
+
+// For positive, normal x.
+INLINE real logarithm(real x) {
+    const vi32 power = ((vi32)x - 0x3f3504f3) >> 23; // Leaves a mantissa around 1.
+    const real mantissa = (real)((vu32)x - ((vu32)power << 23));
+    const real t = (mantissa - 1.0f) / (mantissa + 1.0f), s = t * t;
+    const real series = 2.0f + s * (2.0f / 3 + s * (2.0f / 5 + s * (2.0f / 7 + s * (2.0f / 9))));
+    return to_f32(power) * 0.693147181f + t * series;
+}
+
+// Moments of unseen splats decay into subnormal numbers, which cost some processors a hundred
+// cycles each. Returns the mode to restore.
+#if SIMD_AVX2
+INLINE unsigned flush_subnormals(void) {
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | 0x8040);
+    return mode;
+}
+INLINE void restore_mode(unsigned mode) { _mm_setcsr(mode); }
+#else
+INLINE unsigned flush_subnormals(void) { return 0; }
+INLINE void restore_mode(unsigned mode) { (void)mode; }
+#endif

@@ -1,0 +1,153 @@
+// The loss and its gradient in one pass. A task is one channel of a square of PATCH pixels.
+//
+// The gradient at a pixel needs the SSIM of every window that holds it, so a patch works out the
+// windows within RADIUS of it, from the pixels within MARGIN.
+#include "lanes.h"
+
+#include "../shared/loss.h"
+
+enum {
+    MARGIN = 2 * RADIUS,
+    APRON = 16, // MARGIN, rounded up to whole vectors. Column APRON is the patch's first.
+    HALF_APRON = 8,
+    STRIDE = PATCH + 2 * APRON,
+    PIXEL_ROWS = PATCH + 2 * MARGIN,
+    WINDOW_ROWS = PATCH + 2 * RADIUS,
+};
+
+typedef struct {
+    int left, top;
+    _Alignas(CACHE_LINE) float maps[MEAN_MAPS][PIXEL_ROWS][STRIDE];
+    float slopes[SLOPE_MAPS][WINDOW_ROWS][STRIDE];
+} Patch;
+
+INLINE real blur(const float *first, int stride) {
+    real sum = tap_weight(RADIUS) * load(first + RADIUS * stride);
+    UNROLL for (int tap = 0; tap < RADIUS; tap++) {
+        const real both = load(first + tap * stride) + load(first + (TAPS - 1 - tap) * stride);
+        sum = mul_add(uniform(tap_weight(tap)), both, sum);
+    }
+    return sum;
+}
+
+INLINE mask in_image(const Step *step, int x, int y) {
+    const int width = y >= 0 && y < step->height ? step->width : 0;
+    return lanes_below(x, width) & ~lanes_below(x, 0);
+}
+
+// Returns whether the render and the target differ anywhere.
+static bool load_patch(const Operands *op, const Channel *channel, Patch *patch) {
+    mask differs = {0};
+    for (int row = 0; row < PIXEL_ROWS; row++) {
+        for (int column = 0; column < STRIDE; column += LANES) {
+            const int x = patch->left - APRON + column, y = patch->top - MARGIN + row;
+            const mask inside = in_image(op->step, x, y);
+            const int64_t pixel = lane(inside, 0) ? y * op->pitch + x : 0;
+            real maps[MEAN_MAPS];
+            fill_maps(where(inside, rendered_at(channel, pixel)),
+                      where(inside, target_at(channel, pixel)), maps);
+            differs |= maps[MEAN_X] != maps[MEAN_Y];
+            UNROLL for (int map = 0; map < MEAN_MAPS; map++) {
+                store(&patch->maps[map][row][column], maps[map]);
+            }
+        }
+    }
+    return lane_bits(differs);
+}
+
+// Returns the sum of 1 - SSIM over the patch's own pixels.
+static float compare_windows(const Step *step, Patch *patch) {
+    real dissimilarity = uniform(0);
+    for (int row = 0; row < WINDOW_ROWS; row++) {
+        _Alignas(CACHE_LINE) float columns[MEAN_MAPS][STRIDE];
+        for (int map = 0; map < MEAN_MAPS; map++)
+            for (int column = 0; column < STRIDE; column += LANES)
+                store(&columns[map][column], blur(&patch->maps[map][row][column], STRIDE));
+        for (int column = HALF_APRON; column < STRIDE - HALF_APRON; column += LANES) {
+            real means[MEAN_MAPS], slopes[SLOPE_MAPS];
+            UNROLL for (int map = 0; map < MEAN_MAPS; map++) {
+                means[map] = blur(&columns[map][column - RADIUS], 1);
+            }
+            const real ssim = similarity(means, slopes);
+            const mask inside =
+                in_image(step, patch->left - APRON + column, patch->top - RADIUS + row);
+            UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
+                store(&patch->slopes[map][row][column], where(inside, slopes[map]));
+            }
+            if (row >= RADIUS && row < RADIUS + PATCH && column >= APRON && column < APRON + PATCH)
+                dissimilarity += where(inside, 1.0f - ssim);
+        }
+    }
+    return sum_lanes(dissimilarity);
+}
+
+// Returns the sum of absolute errors.
+static float write_gradient(const Operands *op, const Patch *patch, float *gradient) {
+    const int columns = MIN(PATCH, op->step->width - patch->left);
+    real error = uniform(0);
+    for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
+        _Alignas(CACHE_LINE) float blurred[SLOPE_MAPS][STRIDE];
+        for (int map = 0; map < SLOPE_MAPS; map++)
+            for (int column = HALF_APRON; column < STRIDE - HALF_APRON; column += LANES)
+                store(&blurred[map][column], blur(&patch->slopes[map][row][column], STRIDE));
+        for (int column = 0; column < columns; column += LANES) {
+            real slopes[SLOPE_MAPS];
+            UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
+                slopes[map] = blur(&blurred[map][APRON + column - RADIUS], 1);
+            }
+            const real x = load(&patch->maps[MEAN_X][MARGIN + row][APRON + column]);
+            const real y = load(&patch->maps[MEAN_Y][MARGIN + row][APRON + column]);
+            error += magnitude(x - y);
+            store(gradient + row * op->pitch + column, colour_gradient(op->step, x, y, slopes));
+        }
+    }
+    return sum_lanes(error);
+}
+
+static void clear_gradient(const Operands *op, const Patch *patch, float *gradient) {
+    for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++)
+        memset(gradient + row * op->pitch, 0,
+               MIN(PATCH, op->step->width - patch->left) * sizeof(float));
+}
+
+static float compare_alpha(const Operands *op, const Channel *channel, const Patch *patch,
+                           float *gradient) {
+    real error = uniform(0);
+    for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
+        for (int column = 0; column < MIN(PATCH, op->step->width - patch->left); column += LANES) {
+            const int64_t pixel = (patch->top + row) * op->pitch + patch->left + column;
+            const real excess =
+                where(lanes_below(patch->left + column, op->step->width),
+                      load(channel->render_alpha + pixel) - target_alpha_at(channel, pixel));
+            error += magnitude(excess);
+            store(gradient + row * op->pitch + column, signed_like(excess, op->step->alpha_weight));
+        }
+    }
+    return sum_lanes(error);
+}
+
+KERNEL void loss(const Operands *op, Worker *worker) {
+    const int across = CEIL_DIV(op->pitch, PATCH), down = CEIL_DIV(op->rows, PATCH);
+    const unsigned mode = flush_subnormals();
+    for_each_task(task, worker, 4 * across * down) {
+        const int c = task % 4;
+        const Channel channel = channel_of(op, c);
+        Patch patch;
+        patch.left = task / 4 % across * PATCH;
+        patch.top = task / 4 / across * PATCH;
+        float *errors = op->errors + 2 * task;
+        errors[0] = errors[1] = 0;
+        if (patch.left >= op->step->width || patch.top >= op->step->height)
+            continue;
+        float *gradient = op->image_gradient + (c * op->rows + patch.top) * op->pitch + patch.left;
+        if (c == 3) {
+            errors[0] = compare_alpha(op, &channel, &patch, gradient);
+        } else if (load_patch(op, &channel, &patch)) {
+            errors[1] = compare_windows(op->step, &patch);
+            errors[0] = write_gradient(op, &patch, gradient);
+        } else {
+            clear_gradient(op, &patch, gradient); // Equal pictures are the loss's minimum.
+        }
+    }
+    restore_mode(mode);
+}

@@ -1,0 +1,83 @@
+// What the headers in shared/ are written against, for a thread that has one splat or pixel.
+// cpu/lanes.h gives the same names for vectors.
+#pragma once
+
+typedef float real;
+typedef bool mask;
+
+constexpr int LANES = 1;
+
+#define for_each_lane(i) for (int i = 0; i < LANES; i++)
+#define lane(v, i) (v)
+#define RESTRICT __restrict__
+
+// Records are moved 16 bytes at a time.
+template <typename T> struct alignas(16) Aligned {
+    T record;
+};
+template <typename T> INLINE T load_record(const T *source) {
+    const Aligned<T> copy = *reinterpret_cast<const Aligned<T> *>(source);
+    return copy.record;
+}
+template <typename T> INLINE void store_record(T *target, const T &value) {
+    *reinterpret_cast<Aligned<T> *>(target) = Aligned<T>{value};
+}
+
+INLINE real uniform(float value) { return value; }
+INLINE real load(const float *source) { return *source; }
+INLINE real load_bytes(const uint8_t *source) { return *source; }
+INLINE void store(float *target, real v) { *target = v; }
+INLINE real choose(mask condition, real a, real b) { return condition ? a : b; }
+INLINE real where(mask condition, real v) { return condition ? v : 0.0f; }
+INLINE mask lanes_below(int first, int end) { return first < end; }
+INLINE real lesser(real a, real b) { return fminf(a, b); }
+INLINE real greater(real a, real b) { return fmaxf(a, b); }
+INLINE real magnitude(real v) { return fabsf(v); }
+INLINE real mul_add(real a, real b, real c) { return fmaf(a, b, c); }
+INLINE real reciprocal(real v) { return fast_reciprocal(v); }
+INLINE real root(real v) { return fast_sqrt(v); }
+INLINE float scalar_root(float value) { return fast_sqrt(value); }
+INLINE real exponential(real v) { return expf(v); }
+INLINE real power_of_two(real x) { return fast_exp2(x); }
+INLINE real logarithm(real x) { return logf(x); }
+INLINE uint32_t float_bits(float value) { return __float_as_uint(value); }
+
+// Returns the sum of the values of the threads before this one, and that of the whole block.
+template <int BLOCK, typename T> INLINE T block_exclusive_sum(T value, T &total) {
+    __shared__ T of_warp[BLOCK / WARP];
+    const T inclusive = warp_inclusive_sum(value);
+    __syncthreads(); // An earlier call's readers have finished.
+    if (lane_index() == WARP - 1)
+        of_warp[warp_index()] = inclusive;
+    __syncthreads();
+    T before = inclusive - value;
+    total = 0;
+    UNROLL for (int warp = 0; warp < BLOCK / WARP; warp++) {
+        before += warp < warp_index() ? of_warp[warp] : 0;
+        total += of_warp[warp];
+    }
+    return before;
+}
+
+// A block replaces each of `counts` by the sum of those before it, and returns the sum of all.
+template <int BLOCK, typename Total> INLINE Total scan_in_place(int32_t *counts, int size) {
+    constexpr int RUN = 4;
+    Total carried = 0;
+    for (int start = 0; start < size; start += BLOCK * RUN) {
+        const int first = start + threadIdx.x * RUN;
+        int32_t run[RUN];
+        Total mine = 0, total;
+        UNROLL for (int i = 0; i < RUN; i++) {
+            run[i] = first + i < size ? counts[first + i] : 0;
+            mine += run[i];
+        }
+        Total before = carried + block_exclusive_sum<BLOCK>(mine, total);
+        UNROLL for (int i = 0; i < RUN; i++) {
+            if (first + i < size)
+                counts[first + i] = (int32_t)before;
+            before += run[i];
+        }
+        carried += total;
+    }
+    return carried;
+}

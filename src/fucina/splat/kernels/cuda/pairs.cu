@@ -1,0 +1,94 @@
+// Lists the pairs of a tile and a splat that reaches it, nearest splat first, as three kernels.
+// A splat's rank is its place in depth order. A block has a chunk of ranks, one for each thread.
+#include "lanes.h"
+
+#if defined(SCAN_PAIRS)
+
+#include "../shared/pair_total.h"
+
+KERNEL void __launch_bounds__(THREADS) scan_pairs(const Operands op) {
+    const int chunks = CEIL_DIV(op.state->splats, CHUNK);
+    const int64_t total = scan_in_place<THREADS, int64_t>(op.chunk_pairs, chunks);
+    if (threadIdx.x == 0)
+        publish_pairs(op.state, total, op.pair_capacity);
+}
+
+#else
+
+#include "../shared/footprint.h"
+
+static_assert(CHUNK == THREADS, "a thread for each rank");
+
+#if defined(COUNT_PAIRS)
+
+KERNEL void __launch_bounds__(THREADS) count_pairs(const Operands op) {
+    const int splats = op.state->splats, rank = blockIdx.x * CHUNK + threadIdx.x;
+    if (blockIdx.x * CHUNK >= splats)
+        return;
+    int count = 0;
+    if (rank < splats) {
+        const int splat = op.splat_ids[rank];
+        if (op.depth_keys[rank] != HIDDEN) {
+            const Footprint f = load_record(op.footprints + splat);
+            count = tiles_reached(&f, op.step->width, op.step->height);
+        }
+        op.pair_counts[rank] = count;
+    }
+    const int total = block_sum(count);
+    if (threadIdx.x == 0)
+        op.chunk_pairs[blockIdx.x] = total;
+}
+
+#elif defined(EMIT_PAIRS)
+
+// Returns the first lane whose `end` is past `slot`. Ends do not decrease from lane to lane.
+INLINE int owner_of(int slot, int end) {
+    int owner = 0;
+    UNROLL for (int stride = WARP / 2; stride > 0; stride /= 2) {
+        owner += __shfl_sync(ALL_LANES, end, owner + stride - 1) <= slot ? stride : 0;
+    }
+    return owner;
+}
+
+// A warp lines up the tile columns of its splats and deals them out, one to a lane. So one large
+// splat among small ones keeps every lane busy, and neighbouring lanes write neighbouring pairs.
+KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
+    __shared__ __align__(16) Footprint footprints[THREADS];
+    const int splats = op.state->splats, rank = blockIdx.x * CHUNK + threadIdx.x;
+    if (op.state->overflow || blockIdx.x * CHUNK >= splats)
+        return;
+    const int width = op.step->width, height = op.step->height;
+    const int count = rank < splats ? op.pair_counts[rank] : 0;
+    const int splat = rank < splats ? op.splat_ids[rank] : 0;
+    Span columns = {0, 0};
+    if (count > 0) {
+        const Footprint f = load_record(op.footprints + splat);
+        store_record(footprints + threadIdx.x, f);
+        columns = tile_columns(&f, width);
+    }
+    int unused; // The scan's barriers also publish the footprints.
+    const int start = op.chunk_pairs[blockIdx.x] + block_exclusive_sum<THREADS>(count, unused);
+    int next_pair = __shfl_sync(ALL_LANES, start, 0);
+
+    const int slots_end = warp_inclusive_sum(columns.end - columns.first);
+    const int slots = __shfl_sync(ALL_LANES, slots_end, WARP - 1);
+    for (int first_slot = 0; first_slot < slots; first_slot += WARP) {
+        const int slot = first_slot + lane_index(), owner = owner_of(slot, slots_end);
+        const int column = slot + __shfl_sync(ALL_LANES, columns.end - slots_end, owner);
+        const int owner_splat = __shfl_sync(ALL_LANES, splat, owner);
+        Span rows = {0, 0};
+        if (slot < slots) {
+            const Footprint f = load_record(footprints + warp_index() * WARP + owner);
+            rows = tile_rows(&f, column, height);
+        }
+        const int pairs_end = next_pair + warp_inclusive_sum(rows.end - rows.first);
+        for (int row = rows.first; row < rows.end; row++) {
+            op.tile_keys[pairs_end - rows.end + row] = row * CEIL_DIV(width, TILE_WIDTH) + column;
+            op.pair_splats[pairs_end - rows.end + row] = owner_splat;
+        }
+        next_pair = __shfl_sync(ALL_LANES, pairs_end, WARP - 1);
+    }
+}
+
+#endif
+#endif

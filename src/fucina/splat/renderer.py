@@ -1,0 +1,131 @@
+"""Draw splats from any camera, and differentiate the picture."""
+
+import threading
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fucina.device import Device, Program, open_device
+from fucina.device.buffer import Array, ceil_div
+from fucina.errors import InputError
+from fucina.splat.camera import Camera
+from fucina.splat.kernels import layout
+from fucina.splat.kernels.launcher import Launcher, Variants
+from fucina.splat.kernels.pipeline import Canvas, Pipeline, room_for_pairs
+from fucina.splat.splats import Splats, as_floats
+
+_PAIRS_PER_SPLAT = 8
+
+
+class Renderer:
+    """Keeps splats on a device, and draws them at any size up to `width` by `height`."""
+
+    def __init__(
+        self,
+        device: Device,
+        splats: Splats,
+        width: int,
+        height: int,
+        variants: Variants | None = None,
+    ) -> None:
+        self._device = device
+        self._count, self._harmonics = splats.sh.shape[:2]
+        self._canvas = Canvas(device, Launcher(device.backend, variants), width, height)
+        groups = max(ceil_div(self._count, layout.GROUP), 1)
+        self._parameters = device.upload(layout.to_groups(layout.to_table(splats), groups))
+        self._build(_PAIRS_PER_SPLAT * groups * layout.GROUP)
+
+    def _build(self, pairs: int) -> None:
+        self._pipeline = Pipeline(self._canvas, self._parameters, pairs)
+        self.forward: Program = self._device.record(self._pipeline.forward())
+        self.__dict__.pop("backward", None)
+
+    @cached_property
+    def backward(self) -> Program:
+        return self._device.record(self._pipeline.backward())
+
+    def render(self, camera: Camera) -> Array:
+        """Return [height, width, 4]: premultiplied colour, and alpha."""
+        _, rows, pitch = self._canvas.image.shape
+        tile = self._canvas.launcher.shapes
+        tiles = ceil_div(camera.width, tile.tile_width) * ceil_div(camera.height, tile.tile_height)
+        if camera.height > rows or camera.width > pitch or tiles > self._canvas.tiles:
+            raise ValueError("the camera's image is larger than the renderer's")
+        fresh = np.zeros(1, layout.STATE)
+        fresh["splats"] = self._count
+        self._device.write(self._canvas.step, layout.camera_step(camera))
+        while True:
+            self._device.write(self._canvas.state, fresh)
+            self.forward.replay()
+            state = self._device.read(self._canvas.state)[0]
+            if not state["overflow"]:
+                break
+            self._build(room_for_pairs(int(state["pairs_needed"])))
+        planes = self._device.read(self._canvas.image)
+        return np.stack(list(planes[:, : camera.height, : camera.width]), axis=-1)
+
+    def differentiate(self, grad_image: Array) -> Splats:
+        """Return the gradient of sum(image · grad_image), for the image rendered last."""
+        height, width, _ = grad_image.shape
+        planes = np.zeros(self._canvas.image.shape, np.float32)
+        planes[:, :height, :width] = grad_image.transpose(2, 0, 1)
+        self._device.write(self._canvas.image_gradient, planes)
+        self.backward.replay()
+        table = layout.from_groups(self._device.read(self._pipeline.gradients), self._count)
+        return layout.from_table(table, self._harmonics)
+
+
+class Frame:
+    """One picture of some splats."""
+
+    image: Array
+    """float32 [height, width, 4]: premultiplied RGB, and alpha."""
+
+    def __init__(self, device: Device, splats: Splats, camera: Camera) -> None:
+        self._renderer = Renderer(device, splats, camera.width, camera.height)
+        self._lock = threading.Lock()
+        self.image = self._renderer.render(camera)
+
+    def backward(self, grad_image: ArrayLike) -> dict[str, Array]:
+        """Return the gradients of `sum(image * grad_image)`, by the names of the five parameters."""
+        gradient = as_floats("grad_image", grad_image)
+        if gradient.shape != self.image.shape:
+            raise InputError(
+                f"grad_image must have the image's shape, {list(self.image.shape)}, "
+                f"not {list(gradient.shape)}."
+            )
+        if not np.isfinite(gradient).all():
+            raise InputError("grad_image holds NaN or infinity.")
+        with self._lock:
+            return self._renderer.differentiate(gradient).arrays()
+
+
+def rasterize(
+    means: ArrayLike,
+    scales: ArrayLike,
+    quats: ArrayLike,
+    opacities: ArrayLike,
+    sh: ArrayLike,
+    *,
+    world_to_camera: ArrayLike,
+    intrinsics: ArrayLike,
+    width: int,
+    height: int,
+    device: str = "auto",
+    threads: int | None = None,
+) -> Frame:
+    """Draw splats, given as the raw values of a `.ply`: see `Splats` for their shapes.
+
+    `world_to_camera` is [4, 4], with x right, y down and z forward; `intrinsics` is [3, 3].
+    """
+    given = {"means": means, "scales": scales, "quats": quats, "opacities": opacities, "sh": sh}
+    splats = Splats(**{name: as_floats(name, values) for name, values in given.items()})
+    if not (finite := splats.finite()).all():
+        raise InputError(f"Splat {finite.argmin()} holds NaN or infinity.")
+    camera = Camera.from_matrices(world_to_camera, intrinsics, width, height)
+    return Frame(_lasting_device(device, threads), splats, camera)
+
+
+# Frames outlive the call, and a caller may ask for thousands: each device is opened once.
+_lasting_device = cache(open_device)

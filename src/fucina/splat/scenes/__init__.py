@@ -1,0 +1,61 @@
+"""Read posed photographs in the layouts that the field's tools write."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from fucina.errors import FormatError, InputError
+from fucina.progress import log
+from fucina.splat.scenes.colmap import find_models, read_colmap
+from fucina.splat.scenes.images import PhotoFinder
+from fucina.splat.scenes.scene import Points, Scene, View
+from fucina.splat.scenes.transforms import find_transforms, read_transforms
+
+__all__ = ["MAX_RESOLUTION", "Points", "Scene", "View", "load_scene"]
+
+MAX_RESOLUTION = 1920
+"""By default, photographs are shrunk until their long side is no longer."""
+HOLD_OUT_EVERY = 8
+
+
+def load_scene(
+    path: str | os.PathLike[str], max_resolution: int = MAX_RESOLUTION, hold_out: bool = False
+) -> Scene:
+    """With `hold_out`, a scene that has no split gives every 8th view to `test`."""
+    if not isinstance(max_resolution, int) or max_resolution < 1:
+        raise InputError(f"max_resolution must be a positive whole number, not {max_resolution!r}.")
+    scene = _read(Path(path))
+    splits = {
+        split: [_capped(view, max_resolution) for view in views]
+        for split, views in scene.splits.items()
+    }
+    if hold_out and set(splits) == {"train"}:
+        splits["test"] = splits["train"][::HOLD_OUT_EVERY]
+        del splits["train"][::HOLD_OUT_EVERY]
+    return replace(scene, splits=splits)
+
+
+def _read(path: Path) -> Scene:
+    if not os.path.exists(path):  # noqa: PTH110, since Path.exists raises for an overlong name
+        raise InputError(f"There is no scene at {path}.")
+    finder = PhotoFinder()
+    if files := find_transforms(path):
+        scene = read_transforms(path, files, finder)
+    elif models := find_models(path):
+        scene = read_colmap(path, models, finder)
+    else:
+        raise FormatError(
+            f"{path} has no camera poses: neither transforms.json, nor transforms_train.json, "
+            "nor a COLMAP model in sparse/."
+        )
+    example = f", such as {finder.missing[0]}" if finder.missing else ""
+    if not any(scene.splits.values()):
+        raise FormatError(f"{path} has no images: {len(finder.missing)} are missing{example}.")
+    if finder.missing:
+        log.warning("Skipped %d images that are missing%s.", len(finder.missing), example)
+    return scene
+
+
+def _capped(view: View, max_resolution: int) -> View:
+    excess = max(view.camera.width, view.camera.height) / max_resolution
+    return replace(view, camera=view.camera.shrunk(excess)) if excess > 1 else view

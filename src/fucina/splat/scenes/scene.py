@@ -1,0 +1,41 @@
+"""Posed photographs, and what a reader of any layout hands over."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fucina.device.buffer import Array
+from fucina.errors import InputError
+from fucina.splat.camera import Camera
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    path: Path
+    camera: Camera
+    """At the size in which the photograph is used, which need not be its file's."""
+    upright: bool = False
+    """Whether the file's EXIF rotation is to be applied."""
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    positions: Array = field(default_factory=lambda: np.zeros((0, 3)))
+    colours: Array = field(default_factory=lambda: np.zeros((0, 3)))
+    """From 0 to 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    path: Path
+    splits: dict[str, list[View]]
+    points: Points
+
+    def views(self, split: str) -> list[View]:
+        if not self.splits.get(split):
+            present = ", ".join(name for name, views in self.splits.items() if views)
+            raise InputError(f"{self.path} has no {split!r} views. It has: {present}.")
+        return self.splits[split]

@@ -1,0 +1,140 @@
+"""Blender's `transforms_train.json` and its siblings, and nerfstudio's `transforms.json`."""
+
+import json
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.progress import log
+from fucina.splat.camera import Camera, require_pose
+from fucina.splat.formats.ply import read_point_cloud
+from fucina.splat.scenes.images import Photo, PhotoFinder
+from fucina.splat.scenes.scene import SPLITS, Points, Scene, View
+from fucina.splat.splats import as_floats
+
+MAX_JSON_BYTES = 256 << 20
+
+_PERSPECTIVE = ("PINHOLE", "SIMPLE_PINHOLE", "OPENCV", "SIMPLE_RADIAL", "RADIAL", "FULL_OPENCV")
+_DISTORTION = ("k1", "k2", "k3", "k4", "p1", "p2")
+_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # These files have y up and z backward.
+
+
+def find_transforms(path: Path) -> dict[str, Path]:
+    """Return the file of each split, for a folder or for one such file."""
+    if path.is_file() and path.name != "transforms_train.json":
+        return {"train": path} if path.suffix.lower() == ".json" else {}
+    folder = path.parent if path.is_file() else path
+    for files in (
+        {split: folder / f"transforms_{split}.json" for split in SPLITS},
+        {"train": folder / "transforms.json"},
+    ):
+        if present := {split: file for split, file in files.items() if file.is_file()}:
+            return present
+    return {}
+
+
+def read_transforms(path: Path, files: Mapping[str, Path], finder: PhotoFinder) -> Scene:
+    splits: dict[str, list[View]] = {}
+    points = Points()
+    for split, file in files.items():
+        document = _read_json(file)
+        views = _read_views(file, document, finder)
+        splits[split] = list(views.values())
+        for listed in SPLITS:
+            if isinstance(names := document.get(f"{listed}_filenames"), list):
+                splits[listed] = [views[name] for name in map(str, names) if name in views]
+        if split == "train" and (cloud := document.get("ply_file_path")):
+            points = _read_points(file.parent / str(cloud).replace("\\", "/"))
+    return Scene(path, splits, points)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > MAX_JSON_BYTES:
+            raise FormatError(f"{file} is larger than {MAX_JSON_BYTES >> 20} MiB.")
+        document = json.loads(file.read_bytes())
+    except OSError as error:
+        raise StorageError(f"Could not read {file}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{file} is not valid JSON: {error}.") from error
+    if not isinstance(document, dict) or not isinstance(document.get("frames"), list):
+        raise FormatError(f'{file} has no list of "frames".')
+    return document
+
+
+def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> dict[str, View]:
+    views = {}
+    for index, frame in enumerate(document["frames"]):
+        if not isinstance(frame, dict) or not isinstance(name := frame.get("file_path"), str):
+            raise FormatError(f'{file}: frame {index} has no "file_path".')
+        settings = ChainMap(frame, document)
+        try:
+            _require_pinhole(file, settings)
+            if photo := finder.find(file.parent, name):
+                views[name] = photo.view(_camera(settings, photo))
+        except InputError as error:
+            raise FormatError(f"{file}, frame {name!r}: {error}") from error
+    if any(frame.get("mask_path") for frame in document["frames"]):
+        log.warning("%s names masks, which are not used.", file)
+    return views
+
+
+def _require_pinhole(file: Path, settings: Mapping[str, Any]) -> None:
+    model = settings.get(
+        "camera_model", "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
+    )
+    if model not in _PERSPECTIVE or any(_number(settings, name) for name in _DISTORTION):
+        raise UnsupportedError(
+            f"{file} has a distorted camera ({model!r}), and only pinhole cameras are read. "
+            "Undistort the images first."
+        )
+
+
+def _camera(settings: Mapping[str, Any], photo: Photo) -> Camera:
+    width = round(_number(settings, "w") or photo.width)
+    height = round(_number(settings, "h") or photo.height)
+    fx, fy = _focal_length(settings, "x", width), _focal_length(settings, "y", height)
+    if fx is None and fy is None:
+        raise InputError('It has neither "fl_x" nor "camera_angle_x".')
+    cx, cy = _number(settings, "cx"), _number(settings, "cy")
+    pose = as_floats('"transform_matrix"', settings.get("transform_matrix"), np.float64)
+    if pose.shape == (3, 4):
+        pose = np.vstack([pose, (0, 0, 0, 1)])
+    require_pose(pose)
+    return Camera(
+        np.linalg.inv(pose @ _FROM_OPENGL),
+        fx or fy or 0,
+        fy or fx or 0,
+        width / 2 if cx is None else cx,
+        height / 2 if cy is None else cy,
+        width,
+        height,
+    )
+
+
+def _focal_length(settings: Mapping[str, Any], axis: str, side: int) -> float | None:
+    if length := _number(settings, f"fl_{axis}"):
+        return length
+    angle = _number(settings, f"camera_angle_{axis}")
+    if angle and not 1e-6 < angle < math.pi:
+        raise InputError(f'"camera_angle_{axis}" must be in radians, under π, not {angle}.')
+    return side / 2 / math.tan(angle / 2) if angle else None
+
+
+def _number(settings: Mapping[str, Any], name: str) -> float | None:
+    value = settings.get(name)
+    if value is not None and not (isinstance(value, int | float) and abs(value) < 1e30):
+        raise InputError(f'"{name}" must be a finite number.')
+    return value
+
+
+def _read_points(cloud: Path) -> Points:
+    if cloud.is_file():
+        return Points(*read_point_cloud(cloud))
+    log.warning("The point cloud %s is missing, so training would start at random.", cloud)
+    return Points()

@@ -1,0 +1,71 @@
+"""A set of 3D Gaussians, in the raw values that files store and training changes."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from fucina.device.buffer import Array
+from fucina.errors import InputError
+
+HARMONICS = 16
+"""Spherical harmonics to degree 3."""
+HARMONIC_COUNTS = (1, 4, 9, HARMONICS)
+SH_0 = 0.28209479177387814
+"""The constant harmonic: a splat with no others has the colour 0.5 + SH_0 · sh[0]."""
+MAX_SPLATS = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class Splats:
+    """Five float32 arrays, with a row for each splat."""
+
+    means: Array
+    """[N, 3]"""
+    scales: Array
+    """[N, 3]: the logarithm of the standard deviation along each of the splat's axes."""
+    quats: Array
+    """[N, 4]: w first, of any length."""
+    opacities: Array
+    """[N]: logits."""
+    sh: Array
+    """[N, 1, 4, 9 or 16, 3]: the coefficients of the spherical harmonics, by colour."""
+
+    def __post_init__(self) -> None:
+        for name, values in self.arrays().items():
+            object.__setattr__(self, name, as_floats(name, values))
+        count = len(self.means)
+        expected = {
+            "means": [(count, 3)],
+            "scales": [(count, 3)],
+            "quats": [(count, 4)],
+            "opacities": [(count,)],
+            "sh": [(count, harmonics, 3) for harmonics in HARMONIC_COUNTS],
+        }
+        for name, values in self.arrays().items():
+            if values.shape not in expected[name]:
+                shapes = " or ".join(str(list(shape)) for shape in expected[name])
+                raise InputError(f"{name} must have the shape {shapes}, not {list(values.shape)}.")
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    def arrays(self) -> dict[str, Array]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def select(self, rows: Array) -> "Splats":
+        return Splats(*(values[rows] for values in self.arrays().values()))
+
+    def finite(self) -> Array:
+        """Tell for each splat whether all of its values are finite."""
+        finite = np.ones(len(self), bool)
+        for values in self.arrays().values():
+            finite &= np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        return finite
+
+
+def as_floats(name: str, values: object, dtype: type[np.floating] = np.float32) -> Array:
+    try:
+        with np.errstate(over="ignore"):
+            return np.ascontiguousarray(values, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{name} must be an array of numbers.") from error

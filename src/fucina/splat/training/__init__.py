@@ -1,0 +1,1 @@
+"""Fit splats to posed photographs."""

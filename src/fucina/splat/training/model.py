@@ -1,0 +1,107 @@
+"""The splats in training, with their optimiser's state, on a device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fucina.device import Buffer, Device
+from fucina.device.buffer import Array, ceil_div
+from fucina.splat.kernels import contracts, layout
+from fucina.splat.kernels.launcher import over_items
+from fucina.splat.kernels.layout import GROUP
+from fucina.splat.kernels.pipeline import Canvas
+from fucina.splat.splats import Splats
+from fucina.splat.training.refinement import Survey
+
+
+class Tables(NamedTuple):
+    """All that training knows of each splat, on the host: [splats, rows] each."""
+
+    parameters: Array
+    moments: Array
+    statistics: Array
+
+    @classmethod
+    def untrained(cls, splats: Splats) -> "Tables":
+        zeros = (np.zeros((len(splats), rows), np.float32) for rows in ROWS[1:])
+        return cls(layout.to_table(splats), *zeros)
+
+
+ROWS = (layout.PARAMETER_ROWS, layout.MOMENT_ROWS, layout.STATISTICS_ROWS)
+
+
+class Model:
+    """When the splats outgrow their buffers, `parameters` and its siblings are new ones."""
+
+    def __init__(self, device: Device, canvas: Canvas, tables: Tables) -> None:
+        self._device, self._canvas = device, canvas
+        self._set_count(len(tables.parameters))
+        self._allocate()
+        for buffer, table in zip(self._buffers, tables, strict=True):
+            device.write(self._in_use(buffer), layout.to_groups(table))
+        self._record()
+
+    def tables(self) -> Tables:
+        return Tables(*(self._read(buffer) for buffer in self._buffers))
+
+    def splats(self) -> Splats:
+        return layout.from_table(self._read(self.parameters))
+
+    def survey(self) -> Survey:
+        self._survey.replay()
+        return Survey(*(self._device.read(column[: self.count]) for column in self._columns))
+
+    def resample(self, parents: Array, opacity_decay: float) -> None:
+        """Replace the splats as `choose_parents` says, fade them, and clear their statistics."""
+        old = [self._in_use(self.parameters), self._in_use(self.moments)]
+        self._set_count(len(parents))
+        if self.count > self.parameters.shape[0] * GROUP:
+            del self._resample, self._spares  # Frees them before larger ones are taken.
+            self._allocate()
+            self._record()
+        for spare, source in zip(self._spares, old, strict=True):
+            self._device.copy(spare[: source.shape[0]], source)
+        self._device.write(self._parents[: self.count], parents)
+        self._device.write(self._opacity_decay, np.array([opacity_decay], np.float32))
+        self._resample.replay()
+
+    def _set_count(self, count: int) -> None:
+        self.count = count
+        self._device.write(self._canvas.count("splats"), np.array([count], np.int32))
+
+    def _in_use(self, buffer: Buffer) -> Buffer:
+        return buffer[: ceil_div(self.count, GROUP)]
+
+    def _read(self, buffer: Buffer) -> Array:
+        return layout.from_groups(self._device.read(self._in_use(buffer)), self.count)
+
+    def _allocate(self) -> None:
+        groups = ceil_div(self.count + self.count // 3, GROUP)
+        self._buffers = [self._device.allocate((groups, rows, GROUP), np.float32) for rows in ROWS]
+        self.parameters, self.moments, self.statistics = self._buffers
+
+    def _record(self) -> None:
+        device, launcher = self._device, self._canvas.launcher
+        capacity = self.parameters.shape[0] * GROUP
+        self._spares = [device.allocate(b.shape, b.dtype) for b in (self.parameters, self.moments)]
+        self._columns = [device.allocate((capacity,), np.float32) for _ in Survey._fields]
+        self._parents = device.allocate((capacity,), np.int32)
+        self._opacity_decay = device.allocate((1,), np.float32)
+        common = {
+            "state": self._canvas.state,
+            "parameters": self.parameters,
+            "statistics": self.statistics,
+        }
+        columns = dict(zip(Survey._fields, self._columns, strict=True))
+        survey = over_items(launcher.kernel(contracts.SURVEY), capacity, **common, **columns)
+        resample = over_items(
+            launcher.kernel(contracts.RESAMPLE),
+            capacity,
+            **common,
+            moments=self.moments,
+            old_parameters=self._spares[0],
+            old_moments=self._spares[1],
+            parents=self._parents,
+            opacity_decay=self._opacity_decay,
+        )
+        self._survey, self._resample = device.record([survey]), device.record([resample])

@@ -1,0 +1,139 @@
+"""What each step of a run does, as a function of its settings alone. No device is involved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fucina.device.buffer import Array
+from fucina.errors import InputError
+from fucina.splat.camera import Camera
+from fucina.splat.kernels.layout import camera_step
+from fucina.splat.splats import MAX_SPLATS
+
+FULL_RUN = 30_000
+MAX_STEPS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a user chooses."""
+
+    steps: int = FULL_RUN
+    max_splats: int = 5_000_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("steps", 1, MAX_STEPS),
+            ("max_splats", 1, MAX_SPLATS),
+            ("seed", 0, 2**63 - 1),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, int) or not low <= value <= high:
+                raise InputError(
+                    f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
+                )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One recipe for every scene. Pairs are values at the start and at the end of a run."""
+
+    random_splats: int = 30_000
+    """How many a scene without points starts from."""
+    start_opacity: float = 0.3
+
+    ssim_weight: float = 0.2
+    alpha_weight: float = 0.1
+    background_range: float = 0.1
+    """Each step's background is a random colour between black and this grey."""
+
+    mean_rate: tuple[float, float] = (2e-5, 2e-7)
+    """In units of the scene's size."""
+    scale_rate: tuple[float, float] = (5e-3, 5e-3)
+    quat_rate: tuple[float, float] = (2e-3, 2e-3)
+    opacity_rate: tuple[float, float] = (0.012, 0.012)
+    colour_rate: tuple[float, float] = (2e-3, 2e-3)
+    harmonics_rate: tuple[float, float] = (2e-4, 2e-4)
+    haste: float = 0.5
+    """A run shorter than the full one starts at rates higher by their ratio to this power."""
+    noise: float = 50.0
+    """How far a transparent splat is shaken in a step, in units of the means' rate."""
+
+    coarse_phases: tuple[tuple[int, float, int], ...] = ((4, 0.1, 500), (2, 0.35, 2000))
+    """Images are shrunk by a factor until a share of the run, or a step, whichever is first."""
+    least_side: int = 100
+    """They are not shrunk to a long side under this."""
+
+    refinements: int = 50
+    refine_interval: tuple[int, int] = (25, 200)
+    """The least and the most steps from one refinement to the next."""
+    refine_until: float = 0.95
+    grow_until: float = 0.5
+    grow_score: float = 0.0025
+    grow_share: float = 0.25
+    largest_extent: float = 0.5
+    opacity_decay: float = 0.004
+
+
+class Schedule:
+    def __init__(
+        self, settings: Settings, recipe: Recipe, cameras: Sequence[Camera], scene_size: float
+    ) -> None:
+        self.settings, self.recipe, self.scene_size = settings, recipe, scene_size
+        self._cameras = cameras
+        self._camera_steps: dict[float, Array] = {}
+        steps = settings.steps
+        random = np.random.default_rng([settings.seed, 0])
+        epochs = np.tile(np.arange(len(cameras)), (-(-steps // len(cameras)), 1))
+        self.views: Array = random.permuted(epochs, axis=1).reshape(-1)[:steps]
+        """The view of each step: each epoch shows every view once."""
+        self._backgrounds = random.random((steps, 3), np.float32)
+        self._seeds = random.integers(2**32, size=steps, dtype=np.uint32)
+        self._interval = int(np.clip(steps // recipe.refinements, *recipe.refine_interval))
+        most_shrink = max(max(c.width, c.height) for c in cameras) / recipe.least_side
+        self._phases = [
+            (factor, min(int(share * steps), last))
+            for factor, share, last in recipe.coarse_phases
+            if factor <= most_shrink
+        ]
+
+    def shrink(self, step: int) -> int:
+        """Return the factor by which this step's image is smaller than its view."""
+        return next((factor for factor, end in self._phases if step < end), 1)
+
+    def refines_after(self, steps_done: int) -> bool:
+        last = self.recipe.refine_until * self.settings.steps
+        return steps_done % self._interval == 0 and steps_done <= last
+
+    def next_stop(self, step: int) -> int:
+        """Return the first step after this one before which the host has something to do."""
+        ends = [end for _, end in self._phases if end > step]
+        return min(self.settings.steps, step - step % self._interval + self._interval, *ends)
+
+    def plan(self, first: int, end: int) -> Array:
+        """Return the `STEP` records of steps between two stops, all but their `target`."""
+        recipe, factor = self.recipe, self.shrink(first)
+        if factor not in self._camera_steps:
+            shrunk = [camera_step(camera.shrunk(factor)) for camera in self._cameras]
+            self._camera_steps[factor] = np.concatenate(shrunk, dtype=shrunk[0].dtype)
+        plan: Array = self._camera_steps[factor][self.views[first:end]]
+        pixels = plan["width"] * plan["height"].astype(np.float64)
+        plan["l1_weight"] = (1 - recipe.ssim_weight) / (3 * pixels)
+        plan["ssim_weight"] = recipe.ssim_weight / (3 * pixels)
+        plan["alpha_weight"] = recipe.alpha_weight / pixels
+        plan["background"] = recipe.background_range * self._backgrounds[first:end]
+        plan["seed"] = self._seeds[first:end]
+
+        steps = np.arange(first, end)
+        progress = steps / self.settings.steps
+        haste = min(max(FULL_RUN / self.settings.steps, 1), 100) ** recipe.haste
+        for name in ("mean", "scale", "quat", "opacity", "colour", "harmonics"):
+            start, finish = getattr(recipe, f"{name}_rate")
+            plan[f"{name}_rate"] = (haste * start) ** (1 - progress) * finish**progress
+        plan["mean_rate"] *= self.scene_size
+        plan["noise"] = recipe.noise * plan["mean_rate"]
+        plan["unbias_first"] = 1 / (1 - 0.9 ** (steps + 1))
+        plan["unbias_second"] = 1 / (1 - 0.999 ** (steps + 1))
+        return plan

@@ -1,0 +1,63 @@
+"""Which splats to prune and which to split. No device is involved."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fucina.device.buffer import Array
+from fucina.errors import NumericalError
+from fucina.splat.training.recipe import Recipe
+
+LEAST_OPACITY = 1 / 255
+
+
+class Survey(NamedTuple):
+    """A number for each splat. The last two are the largest since the last refinement."""
+
+    opacities: Array
+    scores: Array
+    """How hard the pixels of one view pulled at its centre, in whatever directions."""
+    extents: Array
+    """Its size as a share of the image; zero if it showed in no view."""
+
+
+def choose_parents(
+    survey: Survey, recipe: Recipe, progress: float, max_splats: int, random: np.random.Generator
+) -> Array:
+    """Return the old splat that each new one comes from: one that is listed twice is split.
+
+    Children take their parent's place, so splats that are neighbours in space stay so in memory.
+    """
+    alive = survey.opacities >= LEAST_OPACITY
+    survivors = int(np.count_nonzero(alive))
+    if not survivors:
+        raise NumericalError(
+            "Every splat has become transparent or not finite. Do the poses fit the images, and "
+            "do the images show anything?"
+        )
+    splits = np.zeros(len(alive), bool)
+    room = max_splats - survivors
+
+    def split(candidates: Array, weights: Array, count: int) -> None:
+        nonlocal room
+        chosen = _draw(np.flatnonzero(candidates & ~splits), weights, min(count, room), random)
+        splits[chosen] = True
+        room -= len(chosen)
+
+    pruned = len(alive) - survivors
+    split(alive & (survey.extents > 0), survey.opacities, pruned)
+    split(alive & (survey.extents > recipe.largest_extent), survey.extents, room)
+    if progress < recipe.grow_until:
+        strained = alive & (survey.scores > recipe.grow_score)
+        split(
+            strained, survey.scores, round(recipe.grow_share * np.count_nonzero(strained)) - pruned
+        )
+    return np.repeat(np.arange(len(alive), dtype=np.int32), alive + splits.astype(np.intp))
+
+
+def _draw(candidates: Array, weights: Array, count: int, random: np.random.Generator) -> Array:
+    """Draw by weight without replacement: the first arrivals of a race at those speeds."""
+    if count <= 0 or count >= len(candidates):
+        return candidates[: max(count, 0)]
+    arrivals = random.standard_exponential(len(candidates), np.float32) / weights[candidates]
+    return candidates[np.argpartition(arrivals, count)[:count]]

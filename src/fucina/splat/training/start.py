@@ -1,0 +1,131 @@
+"""The splats that a run starts from: the scene's points, or random ones where it has none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fucina.device.buffer import Array
+from fucina.splat.camera import Camera
+from fucina.splat.scenes import Points, View
+from fucina.splat.splats import SH_0, Splats
+from fucina.splat.training.recipe import Recipe, Settings
+from fucina.splat.training.targets import read_views
+
+_LEAST_POINTS = 16
+_SAMPLED_VIEWS = 48
+_SAMPLED_SIDE = 200
+_CANDIDATES_PER_SPLAT = 10
+
+
+def initial_splats(
+    views: Sequence[View], points: Points, settings: Settings, recipe: Recipe
+) -> Splats:
+    """Return small round splats, in an order that keeps neighbours together."""
+    random = np.random.default_rng([settings.seed, 1])
+    usable = np.flatnonzero((np.abs(points.positions) < 1e18).all(axis=1))
+    if len(usable) < _LEAST_POINTS:
+        pixels = max(view.camera.width * view.camera.height for view in views)
+        points = _random_points(views, min(recipe.random_splats, pixels // 8 + 1), random)
+        usable = np.arange(len(points.positions))
+    kept = random.permutation(usable)[: settings.max_splats]
+    kept = kept[_morton_order(points.positions[kept])]
+    means = points.positions[kept]
+    size = scene_size(means)
+    spacing = np.clip(_spacing(means), 1e-4 * size, 0.1 * size)
+    return Splats(
+        means,
+        np.log(spacing / 2)[:, None].repeat(3, axis=1),
+        np.tile([1.0, 0, 0, 0], (len(kept), 1)),
+        np.full(len(kept), np.log(recipe.start_opacity / (1 - recipe.start_opacity))),
+        (np.nan_to_num(points.colours[kept, None]).clip(0, 1) - 0.5) / SH_0,
+    )
+
+
+def scene_size(means: Array) -> float:
+    """Return the middle side of the box that holds all but the outer tenths of the centres."""
+    low, high = np.percentile(means, (10, 90), axis=0)
+    return float(np.median(high - low)) or 1.0
+
+
+def _random_points(views: Sequence[View], count: int, random: np.random.Generator) -> Points:
+    """Scatter points along the rays of pixels that show something, in those pixels' colours."""
+    views = [views[i] for i in random.permutation(len(views))[:_SAMPLED_VIEWS]]
+    cameras = [
+        view.camera.shrunk(
+            max(view.camera.width / _SAMPLED_SIDE, view.camera.height / _SAMPLED_SIDE, 1)
+        )
+        for view in views
+    ]
+    pictures = list(read_views(views, cameras))
+    distance = _subject_distance(cameras)
+    each = -(-count * _CANDIDATES_PER_SPLAT // len(views))
+    rays = [
+        _along_rays(*pair, each, distance, random) for pair in zip(cameras, pictures, strict=True)
+    ]
+    positions, colours = (np.concatenate(parts) for parts in zip(*rays, strict=True))
+    kept = np.arange(len(positions))
+    if any((picture[..., 3] == 0).any() for picture in pictures):
+        inside = _within_silhouettes(positions, cameras, pictures)
+        kept = inside if len(inside) >= _LEAST_POINTS else kept
+    kept = random.permutation(kept)[:count]
+    return Points(positions[kept], colours[kept])
+
+
+def _subject_distance(cameras: Sequence[Camera]) -> float:
+    """Return how far ahead the cameras' axes meet; if they do not, a few times their spread."""
+    eyes = np.array([camera.eye for camera in cameras])
+    axes = np.array([camera.world_to_camera[2, :3] for camera in cameras])
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    across = np.eye(3) - axes[:, :, None] * axes[:, None, :]
+    spread = float(np.linalg.norm(eyes.std(axis=0)))
+    if np.linalg.eigvalsh(across.mean(axis=0))[0] > 1e-3:
+        focus = np.linalg.solve(across.sum(axis=0), np.einsum("nij,nj->i", across, eyes))
+        if (ahead := float(np.median(((focus - eyes) * axes).sum(axis=1)))) > 0.1 * spread:
+            return ahead
+    return 4 * spread or 1.0
+
+
+def _along_rays(
+    camera: Camera, picture: Array, count: int, distance: float, random: np.random.Generator
+) -> tuple[Array, Array]:
+    shown = np.flatnonzero(picture[..., 3])
+    pixels = random.choice(shown if len(shown) else picture[..., 3].size, count)
+    rows, columns = np.divmod(pixels, camera.width)
+    x = (columns + random.random(count) - camera.cx) / camera.fx
+    y = (rows + random.random(count) - camera.cy) / camera.fy
+    depths = distance * random.uniform(0.4, 1.8, (count, 1))
+    local = np.column_stack([x, y, np.ones(count)]) * depths
+    positions = local @ np.linalg.inv(camera.world_to_camera[:3, :3]).T + camera.eye
+    return positions, picture[rows, columns, :3] / 255
+
+
+def _within_silhouettes(
+    positions: Array, cameras: Sequence[Camera], pictures: Sequence[Array]
+) -> Array:
+    """Return the points that no view sees through, and that a fair share of the views frame."""
+    kept, framings = np.arange(len(positions)), np.zeros(len(positions))
+    for camera, picture in zip(cameras, pictures, strict=True):
+        pixels, framed = camera.project(positions[kept])
+        columns, rows = np.where(framed[:, None], pixels, 0).astype(int).T
+        framings[kept] += framed
+        kept = kept[~framed | (picture[rows, columns, 3] > 0)]
+    return kept[framings[kept] >= len(cameras) / 4]
+
+
+def _morton_order(positions: Array) -> Array:
+    """Cells are cut by rank along each axis, so that far outliers do not crowd the rest into one."""
+    cells = positions.argsort(axis=0).argsort(axis=0) * 1024 // len(positions)
+    codes = np.zeros(len(positions), np.int64)
+    for bit in range(10):
+        codes |= (cells >> bit & 1) @ (1, 2, 4) << 3 * bit
+    return codes.argsort(kind="stable")
+
+
+def _spacing(positions: Array, window: int = 12) -> Array:
+    """Estimate the distance to each point's three nearest, from its neighbours in Morton order."""
+    distances = np.full((2 * window, len(positions)), np.inf, np.float32)
+    for shift in range(1, window + 1):
+        gaps = np.linalg.norm(positions[shift:] - positions[:-shift], axis=1)
+        distances[2 * shift - 2, shift:] = distances[2 * shift - 1, :-shift] = gaps
+    nearest: Array = np.partition(distances, 2, axis=0)[:3].mean(axis=0)
+    return nearest

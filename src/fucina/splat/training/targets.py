@@ -1,0 +1,68 @@
+"""The photographs on the device: 8 bits a channel, in a pool of bounded size."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from fucina.device import Device
+from fucina.device.buffer import Array, Shape
+from fucina.device.host import usable_cores
+from fucina.splat.camera import Camera
+from fucina.splat.scenes import View
+from fucina.splat.scenes.images import read_pixels
+
+POOL_BYTES = 4 << 30
+
+
+def read_views(views: Sequence[View], cameras: Sequence[Camera]) -> Iterator[Array]:
+    """Yield each view's pixels at the size of its camera, decoding a few side by side."""
+    threads = usable_cores()
+    widths, heights = [c.width for c in cameras], [c.height for c in cameras]
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(views), 4 * threads):
+            batch = slice(first, first + 4 * threads)
+            yield from pool.map(read_pixels, views[batch], widths[batch], heights[batch])
+
+
+class TargetPool:
+    """Holds as many views as fit. When it is full, the one used longest ago makes way."""
+
+    def __init__(
+        self, device: Device, views: Sequence[View], planes: Shape, nbytes: int | None = None
+    ) -> None:
+        nbytes = nbytes or min(POOL_BYTES, device.free_bytes() // 4)
+        self.slots = int(np.clip(nbytes // np.prod(planes), 1, len(views)))
+        self.buffer = device.allocate((self.slots, *planes), np.uint8)
+        self._device, self._views = device, views
+        self._shrink = 1
+        self._slot_of: OrderedDict[int, int] = OrderedDict()
+
+    def fetch(self, wanted: Sequence[int], shrink: int) -> list[int]:
+        """Return the slots of views, shrunk by a factor. No more may differ than there are slots."""
+        if shrink != self._shrink:
+            self._shrink = shrink
+            self._slot_of.clear()
+        for index in wanted:
+            if index in self._slot_of:
+                self._slot_of.move_to_end(index)
+        missing = [index for index in dict.fromkeys(wanted) if index not in self._slot_of]
+        views = [self._views[index] for index in missing]
+        pictures = read_views(views, [view.camera.shrunk(shrink) for view in views])
+        for index, pixels in zip(missing, pictures, strict=True):
+            is_full = len(self._slot_of) == self.slots
+            slot = self._slot_of.popitem(last=False)[1] if is_full else len(self._slot_of)
+            self._device.write(
+                self.buffer[slot : slot + 1], as_planes(pixels, self.buffer.shape[1:])[None]
+            )
+            self._slot_of[index] = slot
+        return [self._slot_of[index] for index in wanted]
+
+
+def as_planes(pixels: Array, shape: Shape) -> Array:
+    """Turn [height, width, channels] into planes of `shape`, padded with zeros."""
+    planes = np.zeros(shape, pixels.dtype)
+    height, width, channels = pixels.shape
+    planes[:channels, :height, :width] = pixels.transpose(2, 0, 1)
+    return planes
