@@ -14,7 +14,7 @@ from tests.simulator import KernelFaultError
 
 
 def probe(number, name, *operands, **scalars):
-    source = Path(__file__).parents[1] / "simulator" / "probes.cu"
+    source = Path(__file__).with_name("cuda_probes.cu")
     return Kernel(
         Contract(name, operands, scalars), source, {"PROBE": number, "STARTS_EARLY": number == 2}
     )
