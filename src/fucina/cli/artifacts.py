@@ -1,14 +1,14 @@
 """The commands that make, describe and check artifacts."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from fucina.cli.options import JsonOption, ModelArgument, QuantOption
 
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption, ThreadsOption
+from fucina.cli.output import columns, print_lines
 from fucina.errors import InputError, format_bytes
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def compile_command(
         Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")
     ] = None,
     quant: QuantOption = None,
+    threads: ThreadsOption = None,
     dry_run: Annotated[
         bool,
         typer.Option(
@@ -43,9 +44,9 @@ def compile_command(
         report = preview_artifact(source, quant)
         lines = _tensor_lines(report)
     else:
-        report = inspect_model(compile_artifact(source, output, quant))
+        report = inspect_model(compile_artifact(source, output, quant, threads=threads))
         lines = []
-    _print([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
+    print_lines([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
 
 
 def inspect_command(model: ModelArgument, as_json: JsonOption = False) -> None:
@@ -57,12 +58,12 @@ def inspect_command(model: ModelArgument, as_json: JsonOption = False) -> None:
 
     report = inspect_model(model)
     if as_json:
-        _print([json.dumps(asdict(report))])
+        print_lines([json.dumps(asdict(report))])
         return
     rows = [(key, _shortened(repr(value))) for key, value in report.metadata.items()]
     rows += [(f"SHA-256 of {name}", digest) for name, digest in report.source_digests.items()]
     problem = [f"fucina cannot run it. {report.problem}"] if report.problem else []
-    _print([*_tensor_lines(report), *_columns(rows), "", _summary(report), *problem])
+    print_lines([*_tensor_lines(report), *columns(rows), "", _summary(report), *problem])
 
 
 def verify_command(
@@ -77,7 +78,7 @@ def verify_command(
 
     result = verify_artifact(artifact)
     text = f"{result.path}: {result.summary}"
-    _print([json.dumps(asdict(result), default=str) if as_json else text])
+    print_lines([json.dumps(asdict(result), default=str) if as_json else text])
 
 
 def _summary(report: "Report") -> str:
@@ -92,19 +93,8 @@ def _tensor_lines(report: "Report") -> list[str]:
         (t.name, "x".join(map(str, t.shape)), t.format, format_bytes(t.bytes), t.reason or "")
         for t in report.tensors
     ]
-    return [*_columns(rows), ""] if rows else []
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [*columns(rows), ""] if rows else []
 
 
 def _shortened(text: str) -> str:
     return text if len(text) <= _VALUE_WIDTH else f"{text[: _VALUE_WIDTH - 3]}..."
-
-
-def _print(lines: list[str]) -> None:
-    """Names come from the file, so control characters in them must not reach the terminal."""
-    for line in lines:
-        typer.echo("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))

@@ -11,8 +11,13 @@ import pytest
 import torch
 
 from fucina.errors import CapacityError, InputError, NumericalError, UnsupportedError
-from fucina.llm.artifact import compile as compiler
-from fucina.llm.artifact import compile_artifact, inspect_model, preview_artifact, verify_artifact
+from fucina.llm.artifact import (
+    compile_artifact,
+    inspect_model,
+    preview_artifact,
+    stream,
+    verify_artifact,
+)
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import edit_json, edit_weights, tiny_checkpoint
 from tests.llm.ggufs import stored_rows, weights
@@ -66,6 +71,12 @@ def test_the_plan_is_previewed_followed_and_recorded(tmp_path, output, kind, ove
     assert all(tensor.reason for tensor in report.tensors)
 
 
+def test_a_checkpoint_without_a_tokenizer_compiles_with_a_warning(checkpoint, output, caplog):
+    (checkpoint / "tokenizer.json").unlink()
+    assert verify_artifact(compile_artifact(checkpoint, output)).digests
+    assert "token ids only" in caplog.text
+
+
 def test_sources_are_recorded_by_their_digests(checkpoint, output):
     digests = inspect_model(compile_artifact(checkpoint, output)).source_digests
     files = checkpoint.iterdir()
@@ -76,7 +87,7 @@ def test_sources_are_recorded_by_their_digests(checkpoint, output):
 def test_the_bytes_depend_on_neither_place_nor_chunks_nor_threads(tmp_path, monkeypatch, kind):
     tiny_checkpoint(kind, tmp_path / "here")
     first = compile_artifact(tmp_path / "here", tmp_path / "first.gguf", threads=1)
-    monkeypatch.setattr(compiler, "_CHUNK_WEIGHTS", 7 * 64)
+    monkeypatch.setattr(stream, "_CHUNK_WEIGHTS", 7 * 64)
     there = shutil.copytree(tmp_path / "here", tmp_path / "thère 猫")
     second = compile_artifact(there, tmp_path / "second.gguf", threads=3)
     assert second.read_bytes() == first.read_bytes()
@@ -181,7 +192,7 @@ rounding.convert = pausing
 def test_a_compile_killed_halfway_leaves_nothing_and_is_cleared_up(checkpoint, output):
     with start_compile(checkpoint, output, PAUSE_AT_SECOND_BLOCK) as process:
         try:
-            assert process.stdout.readline() == "halfway\n"
+            assert process.stdout.readline().startswith("halfway")
             (draft,) = output.parent.glob("*/draft")
             # A second compile, beside the living first, neither waits for it nor disturbs it.
             assert verify_artifact(compile_artifact(checkpoint, output)).digests

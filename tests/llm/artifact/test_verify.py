@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 from fucina.errors import FormatError, FucinaError, InputError, NumericalError, UnsupportedError
-from fucina.llm.artifact import compile_artifact, inspect_model, open_artifact, verify_artifact
+from fucina.llm.artifact import (
+    check_tensors,
+    compile_artifact,
+    inspect_model,
+    open_artifact,
+    verify_artifact,
+)
 from fucina.llm.formats import F32, Format
 from fucina.llm.gguf import read_gguf
 from fucina.llm.sources import load_tokenizer
@@ -24,7 +30,7 @@ def flip(source, output, position):
 def test_one_bit_in_any_tensor_is_found(artifact, output):
     assert verify_artifact(artifact).digests
     for name, tensor in read_gguf(artifact).tensors.items():
-        with pytest.raises(FormatError, match=f"model.gguf is damaged: the tensor '{name}'"):
+        with pytest.raises(FormatError, match=f"model.gguf is damaged.*: the tensor '{name}'"):
             verify_artifact(flip(artifact, output, tensor.offset + tensor.nbytes - 1))
 
 
@@ -33,6 +39,26 @@ def test_one_bit_anywhere_in_the_header_is_found(artifact, output):
     for position in range(8, end, 97):
         with pytest.raises(FucinaError):
             verify_artifact(flip(artifact, output, position))
+
+
+def test_tensors_are_checked_whatever_was_edited_in_the_header(artifact, output):
+    edited = read_gguf(rewrite(artifact, artifact, {"tokenizer.chat_template": "{{ messages }}"}))
+    check_tensors(edited)
+    with pytest.raises(FormatError, match="was edited: its header"):
+        verify_artifact(artifact)
+    with pytest.raises(FormatError, match=r"'output\.weight' does not match"):
+        check_tensors(read_gguf(flip(artifact, output, edited.tensors["output.weight"].offset)))
+
+
+def test_a_damaged_format_is_not_taken_for_another_tools_work(artifact, output):
+    # In a vector's entry, its name is followed by its rank, its length, and then its type.
+    name = b"output_norm.weight"
+    flip(artifact, output, artifact.read_bytes().rindex(name) + len(name) + 4 + 8)
+    assert read_gguf(output).tensors["output_norm.weight"].format.name == "F16"
+    with pytest.raises(FormatError, match=r"'output_norm\.weight' does not match"):
+        check_tensors(read_gguf(output))
+    with pytest.raises(FormatError, match="its header"):
+        verify_artifact(flip(artifact, output, artifact.read_bytes().index(b"Q8_0") + 3))
 
 
 def test_a_foreign_file_is_checked_as_far_as_it_can_be(artifact, output):

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fucina.errors import FormatError, InputError, StorageError
@@ -29,30 +29,45 @@ def open_artifact(
     if isinstance(location, GgufPath):
         return _open(location.path, quant)
 
-    preset = presets.DEFAULT if quant is None else presets.writable_preset(quant)
+    preset = presets.writable_preset(quant)
+    presets.announce_default(quant)
     model, state = _cache_names(location)
     path = cache_dir("artifacts") / f"{model}.{preset}.{state}.gguf"
     if file := _cached(path):
         return file
-    blueprint = plan_artifact(location, quant)
+    blueprint = plan_artifact(location, preset)
     if admit is not None:
         admit(blueprint.size())
 
-    from filelock import FileLock
+    with _turn(path.with_name(f"{model}.lock")):
+        if file := _cached(path):
+            return file
+        _remove_stale(path.parent, model, state)
+        write_artifact(blueprint, path)
+    return _open(path)
+
+
+@contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """A second process waits for the first one's artifact, and so never replaces it in use."""
+    from filelock import FileLock, Timeout
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A second process waits for the first one's artifact, and never replaces it under it.
-        with FileLock(path.with_name(f"{model}.lock")):
-            if file := _cached(path):
-                return file
-            _remove_stale(path.parent, model, state)
-            write_artifact(blueprint, path)
+        lock = FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for another process that is compiling this model.")
+            lock.acquire()
     except OSError as error:
         raise StorageError(
-            f"Could not write {path}: {error.strerror}. FUCINA_HOME moves the caches."
+            f"Could not write to {path.parent}: {error.strerror}. FUCINA_HOME moves the caches."
         ) from error
-    return _open(path)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _open(path: Path, quant: str | None = None) -> GgufFile:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fucina.errors import InputError, UnsupportedError
 from fucina.llm.families import Tensor
 from fucina.llm.gguf import Metadata, TensorInfo
+from fucina.progress import log
 
 DEFAULT = "Q8_0"
 WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
@@ -58,8 +59,13 @@ def preset_name(quant: str) -> str:
     return name
 
 
-def writable_preset(quant: str) -> str:
-    name = preset_name(quant)
+def announce_default(quant: str | None) -> None:
+    if quant is None:
+        log.info("Weights are %s by default; --quant chooses another format.", DEFAULT)
+
+
+def writable_preset(quant: str | None) -> str:
+    name = DEFAULT if quant is None else preset_name(quant)
     if name not in WRITABLE:
         raise UnsupportedError(
             f"fucina does not write {name}; it writes {', '.join(WRITABLE)}. "

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from fucina.errors import FormatError, UnsupportedError
-from fucina.llm.artifact.presets import FILE_TYPE_KEY
 from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, encode_header, lay_out
 
 FORMAT_VERSION = 1
@@ -15,7 +14,6 @@ NO_DIGEST = "0" * 64
 
 _PREFIX = "fucina.artifact."
 _VERSION = f"{_PREFIX}version"
-_FILE_TYPE = f"{_PREFIX}file_type"
 _HEADER_DIGEST = f"{_PREFIX}header_digest"
 _SOURCE_KEYS = [f"{_PREFIX}source.{column}" for column in ("files", "digests")]
 _TENSOR_KEYS = [
@@ -40,7 +38,6 @@ def recorded(metadata: Metadata, tensors: Mapping[str, TensorInfo], record: Reco
     """Return `metadata` with `record` in place of any earlier one, and a digest of it all."""
     rows = [(name, e.format, e.reason, e.digest) for name, e in record.tensors.items()]
     keys = without_record(metadata) | {_VERSION: FORMAT_VERSION}
-    keys[_FILE_TYPE] = metadata[FILE_TYPE_KEY]
     keys |= zip(_SOURCE_KEYS, zip(*record.sources.items(), strict=True), strict=True)
     keys |= zip(_TENSOR_KEYS, zip(*rows, strict=True), strict=True)
     return keys | {_HEADER_DIGEST: _header_digest(keys, tensors)}
@@ -73,11 +70,13 @@ def read_record(file: GgufFile) -> Record | None:
 def is_inherited(file: GgufFile, record: Record) -> bool:
     """llama.cpp's quantiser copies all keys, so its files carry the record of their source.
 
-    Damage could change the declared type of a file, or a tensor's format, but hardly both.
+    Damage can make one tensor's format differ from the record too. It takes a tool to change
+    several, or to change one and also put the tensors in another order, as that quantiser does.
     """
-    formats = {name: tensor.format.name for name, tensor in file.tensors.items()}
-    same_type = str(file.metadata.get(FILE_TYPE_KEY)) == str(file.metadata.get(_FILE_TYPE))
-    return not same_type and formats != {name: e.format for name, e in record.tensors.items()}
+    stated = {name: entry.format for name, entry in record.tensors.items()}
+    changed = sum(tensor.format.name != stated.get(name) for name, tensor in file.tensors.items())
+    reordered = file.tensors.keys() == stated.keys() and list(file.tensors) != list(stated)
+    return changed + reordered > 1
 
 
 def header_is_intact(file: GgufFile) -> bool:

@@ -1,19 +1,18 @@
 """Checks a GGUF file: its structure, its graph, its weights and its digests."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fucina.errors import FormatError, InputError
-from fucina.llm.artifact import record, rounding
+from fucina.llm.artifact import record, rounding, stream
 from fucina.llm.families import build_graph
-from fucina.llm.families.tensors import Rows
-from fucina.llm.gguf import GgufFile, TensorInfo, read_gguf
+from fucina.llm.families.tensors import Tensor
+from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.sources import GgufPath, SourceName, locate
 from fucina.progress import progress
-
-_CHUNK_WEIGHTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,13 @@ def verify_artifact(artifact: SourceName) -> Verification:
     stated = record.read_record(file)
     build_graph(file.metadata, file.tensors, str(file.path))
     count = len(file.tensors)
-    with progress("Verifying", sum(info.nbytes for info in file.tensors.values())) as advance:
-        if stated is not None and not record.is_inherited(file, stated):
-            _check_digests(file, stated, advance)
-            summary = f"The header and all {count:,} tensors match their digests."
-            return Verification(file.path, count, True, summary)
-        for tensor in file.tensors.values():
-            for rows in _chunks(file, tensor, advance):
-                label = f"{file.path}: the tensor {tensor.name!r}"
-                rounding.finite_peak(rounding.decode(rows, tensor.format), label)
+    if stated is not None and not record.is_inherited(file, stated):
+        if not record.header_is_intact(file):
+            raise _mismatch(file, "its header")
+        check_tensors(file)
+        summary = f"The header and all {count:,} tensors match their digests."
+        return Verification(file.path, count, True, summary)
+    _check_finite(file)
     why = "fucina did not write it" if stated is None else "another tool has quantised it since"
     summary = (
         f"The structure is sound, and all {count:,} tensors are finite. The file has no digests "
@@ -54,26 +51,36 @@ def verify_artifact(artifact: SourceName) -> Verification:
     return Verification(file.path, count, False, summary)
 
 
-def _check_digests(file: GgufFile, stated: record.Record, advance: Callable[[int], None]) -> None:
-    if not record.header_is_intact(file):
-        raise FormatError(
-            f"{file.path} is damaged or was edited: its header does not match its digest. "
-            "Download or compile it again."
-        )
-    for name, tensor in file.tensors.items():
-        digest = hashlib.sha256()
-        for rows in _chunks(file, tensor, advance):
-            digest.update(rows.data)
-        if name not in stated.tensors or digest.hexdigest() != stated.tensors[name].digest:
-            raise FormatError(
-                f"{file.path} is damaged: the tensor {name!r} does not match its digest. "
-                "Download or compile it again."
-            )
+def check_tensors(file: GgufFile) -> None:
+    """Compare each tensor with its digest, if the file has digests of its own."""
+    stated = record.read_record(file)
+    if stated is None or record.is_inherited(file, stated):
+        return
+    with _progress(file) as advance:
+        for name in file.tensors:
+            digest = hashlib.sha256()
+            for rows in stream.chunks(Tensor.in_file(file, name)):
+                digest.update(rows.data)
+                advance(rows.nbytes)
+            if name not in stated.tensors or digest.hexdigest() != stated.tensors[name].digest:
+                raise _mismatch(file, f"the tensor {name!r}")
 
 
-def _chunks(file: GgufFile, tensor: TensorInfo, advance: Callable[[int], None]) -> Iterator[Rows]:
-    step = max(1, _CHUNK_WEIGHTS // tensor.shape[-1])
-    for first in range(0, tensor.rows, step):
-        rows = file.read_rows(tensor.name, first, min(step, tensor.rows - first))
-        advance(rows.nbytes)
-        yield rows
+def _check_finite(file: GgufFile) -> None:
+    with _progress(file) as advance:
+        for name, tensor in file.tensors.items():
+            for rows in stream.chunks(Tensor.in_file(file, name)):
+                values = rounding.decode(rows, tensor.format)
+                rounding.finite_peak(values, f"{file.path}: the tensor {name!r}")
+                advance(rows.nbytes)
+
+
+def _progress(file: GgufFile) -> AbstractContextManager[Callable[[int], None]]:
+    return progress("Verifying", sum(tensor.nbytes for tensor in file.tensors.values()))
+
+
+def _mismatch(file: GgufFile, part: str) -> FormatError:
+    return FormatError(
+        f"{file.path} is damaged or was edited: {part} does not match its digest. "
+        "Download or compile it again."
+    )

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.formats import F32, Format
+from fucina.llm.gguf import GgufFile
 
 Rows = NDArray[np.uint8]
 
@@ -26,6 +29,11 @@ class Tensor:
     format: Format
     read: Callable[[int, int], Rows]
     grain: int = 1
+
+    @classmethod
+    def in_file(cls, file: GgufFile, name: str) -> Self:
+        info = file.tensors[name]
+        return cls(name, info.shape, info.format, partial(file.read_rows, name))
 
     @property
     def rows(self) -> int:

@@ -86,10 +86,7 @@ def load_tokenizer(source: SourceName) -> Tokenizer:
 def _open_gguf(path: Path) -> Source:
     file = read_gguf(path)
     graph = build_graph(file.metadata, file.tensors, str(path))
-    tensors = {
-        name: Tensor(name, info.shape, info.format, partial(file.read_rows, name))
-        for name, info in file.tensors.items()
-    }
+    tensors = {name: Tensor.in_file(file, name) for name in file.tensors}
     # The file's name stays out, so that renaming a source does not change what it compiles to.
     return Source(str(path), file.typed_metadata(), tensors, graph, {"model.gguf": path})
 
