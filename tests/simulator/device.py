@@ -66,12 +66,11 @@ class SimulatedProgram(Program):
 
 class SimulatedCuda(Gpu):
     name = "CUDA simulator"
-    capability = (8, 0)
-    hopper = False
 
-    def __init__(self, multiprocessors=2, shared_bytes=99 * 1024):
+    def __init__(self, multiprocessors=2, hopper=False):
         super().__init__()
-        self.multiprocessors, self.shared_bytes = multiprocessors, shared_bytes
+        self.multiprocessors, self.hopper = multiprocessors, hopper
+        self.capability, self.shared_bytes = ((9, 0), 227 << 10) if hopper else ((8, 9), 99 << 10)
         self.compiler = HostCompiler(f"{_FLAGS} {_KERNEL_FLAGS}")
 
     def map_file(self, path):

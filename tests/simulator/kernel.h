@@ -95,6 +95,22 @@ mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
         }
 }
 
+// A warpgroup's product is complete at once here, so a missing wait for it goes unnoticed.
+INLINE void warpgroup_mma(float (*c)[4], const half2 (&a)[4], const void *columns, int depth) {
+    if (((const uint8_t *)columns - simulator_dynamic_shared) % 1024)
+        simulator_fault("misaligned operand of a warpgroup's product");
+    const int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
+    for (int i = 0; i < 8; i++) {
+        const half2 *column = (const half2 *)columns + (8 * i + group) * 32 + pair;
+        mma(c[i], a, column[4 * (2 * depth ^ group)], column[4 * (2 * depth + 1 ^ group)]);
+    }
+}
+INLINE void begin_products() {}
+INLINE void commit_products() {}
+template <int PENDING> INLINE void wait_for_products() {}
+template <typename T> INLINE void pin(T &) {}
+INLINE void publish_to_products() {}
+
 INLINE void let_next_launch_start() {}
 INLINE void wait_for_earlier_launches() {}
 

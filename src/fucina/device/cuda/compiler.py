@@ -25,6 +25,8 @@ class Nvrtc:
         known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= wanted)
         self._native = known == wanted
         target = f"{'sm' if self._native else 'compute'}_{known}"
+        if hopper and target == "sm_90":
+            target += "a"  # With the instructions that later GPUs dropped.
         self._flags = [f"--gpu-architecture={target}", "--std=c++17", *["-DHOPPER"] * hopper]
         self.identity = f"NVRTC {version} {self._flags}"
 

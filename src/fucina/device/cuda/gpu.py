@@ -16,6 +16,11 @@ class Gpu(Device):
     hopper: bool
     """Whether kernels may use what came with compute capability 9.0; they then see `HOPPER`."""
 
+    @property
+    def warpgroups(self) -> bool:
+        """Whether kernels may use `warpgroup_mma`."""
+        return self.hopper and self.capability == (9, 0)
+
     def _blocks(self, launch: Launch) -> tuple[int, int, int]:
         """Return the three dimensions of a launch's grid, which must be within the limits."""
         grid = launch.grid

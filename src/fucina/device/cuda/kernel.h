@@ -179,6 +179,39 @@ INLINE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Warpgroups, which compute capability 9.0 alone has: four warps multiply together, and do not wait
+// for the result. A group of products goes between `begin_products` and `commit_products`.
+
+// c[16x64] += a[16x16] * b[16x64] for each warp, with the fragments of eight `mma`. `columns` is in
+// shared memory, aligned to 1,024 bytes: 64 halves for each column n of b, with their 16 bytes
+// number i at place i ^ n % 8. The product takes halves `16 * depth` to `16 * depth + 15` of them.
+INLINE void warpgroup_mma(float (*c)[4], const half2 (&a)[4], const void *columns, int depth) {
+    constexpr uint64_t SWIZZLED_128_BYTES = 1ull << 62 | (1024ull >> 4) << 32 | 1 << 16;
+    const uint64_t descriptor = SWIZZLED_128_BYTES | ((shared_address(columns) >> 4) + 2 * depth);
+#define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+#undef FOUR
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across the fences and waits above.
+INLINE void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(half2 &value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Lets products see what this thread has put in shared memory. A barrier must follow.
+INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // With Hopper's features on, a kernel that has the constant STARTS_EARLY may start once every block
 // of the launch before it has called `let_next_launch_start`. Until `wait_for_earlier_launches`,
 // which each of its threads must call, it may only read what no launch writes.

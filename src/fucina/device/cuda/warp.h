@@ -56,18 +56,25 @@ template <typename T> INLINE T warp_inclusive_sum(T value) {
 }
 
 // Combines the values of a whole block in a fixed order, and gives the result to every thread.
-template <typename T, typename Combine> INLINE T block_reduce(T value, Combine combine) {
-    __shared__ T of_warp[WARP];
+// Naming the block's size makes it quicker.
+template <int BLOCK = 0, typename T, typename Combine>
+INLINE T block_reduce(T value, Combine combine) {
+    __shared__ __align__(16) T of_warp[WARP];
     value = warp_reduce(value, combine);
     __syncthreads(); // An earlier call's readers have finished.
     if (lane_index() == 0)
         of_warp[warp_index()] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < blockDim.x / WARP; warp++)
+    for (int warp = 1; warp < (BLOCK ? BLOCK : blockDim.x) / WARP; warp++)
         value = combine(value, of_warp[warp]);
     return value;
 }
 
-template <typename T> INLINE T block_sum(T value) { return block_reduce(value, Sum()); }
-template <typename T> INLINE T block_max(T value) { return block_reduce(value, Max()); }
+template <int BLOCK = 0, typename T> INLINE T block_sum(T value) {
+    return block_reduce<BLOCK>(value, Sum());
+}
+
+template <int BLOCK = 0, typename T> INLINE T block_max(T value) {
+    return block_reduce<BLOCK>(value, Max());
+}

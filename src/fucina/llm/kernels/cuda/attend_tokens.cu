@@ -192,7 +192,7 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attend_tokens(const Oper
     const int steps = last / STEP + 1 - first / STEP;
     const int splits = steps <= UNSPLIT_STEPS ? 1 : min(CEIL_DIV(steps, WARPS), int(gridDim.x));
     if (blockIdx.x >= splits)
-        return await_inputs();
+        return; // The first split waits, which keeps the launches in order.
     const int start = first / STEP + blockIdx.x * steps / splits + warp_index();
     const int end = first / STEP + (blockIdx.x + 1) * steps / splits;
 

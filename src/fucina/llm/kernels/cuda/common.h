@@ -23,10 +23,10 @@ INLINE float from_sort_key(uint32_t key) {
 // Tells whether this block is the last of `blocks` to get here; it then sees what the others wrote.
 // The counter is zero before the first arrives, and after the last.
 INLINE bool is_last_to_arrive(uint32_t *counter, int blocks) {
-    __threadfence();
     __syncthreads();
     bool last = false;
     if (threadIdx.x == 0) {
+        __threadfence();
         last = atomicInc(counter, blocks - 1) == blocks - 1;
         __threadfence();
     }

@@ -62,7 +62,7 @@ template <int PAIR_STRIDE> class Norm {
         UNROLL for (const Part &part : row) {
             UNROLL for (float value : part.values) squares += value * value;
         }
-        const float factor = rsqrtf(block_sum(squares) * (1.0f / COLUMNS) + epsilon);
+        const float factor = rsqrtf(block_sum<THREADS>(squares) * (1.0f / COLUMNS) + epsilon);
         UNROLL for (int round = 0; round < ROW_ROUNDS; round++) {
             UNROLL for (int i = 0; i < 8; i++) {
                 row[round].values[i] *= factor * weights[NORMED ? round : 0].values[i];
@@ -76,7 +76,7 @@ template <int PAIR_STRIDE> class Norm {
     static METHOD void centre(Part (&row)[ROW_ROUNDS]) {
         float sum = 0;
         UNROLL for (const Part &part : row) { UNROLL for (float value : part.values) sum += value; }
-        const float mean = block_sum(sum) * (1.0f / COLUMNS);
+        const float mean = block_sum<THREADS>(sum) * (1.0f / COLUMNS);
         UNROLL for (int round = 0; round < ROW_ROUNDS; round++) {
             UNROLL for (int i = 0; i < 8; i++) {
                 if (Part::column(octet_of_round(round), i) < COLUMNS)

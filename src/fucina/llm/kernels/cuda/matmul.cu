@@ -10,6 +10,9 @@
 constexpr int WARPS = THREADS / WARP, WARP_TILES = GATED ? 1 : 2, OCTETS = TOKENS / 8;
 constexpr int PIECES = STRIP_COLUMNS / 8; // Of 16 bytes, in a token's part of a stage.
 
+// A warpgroup's products may still be reading the stage before the current one.
+constexpr int STRIPS_AHEAD = STAGES - 1 - WARPGROUPS;
+
 // [tile][8 * octet + 2 * quarter + i][2 * pair + row] is at [tile][octet][2 * row + i] of a lane.
 using Accumulators = float[2][OCTETS][4];
 
@@ -60,46 +63,89 @@ struct BlockTokens {
 };
 
 // A stage is [2][TOKENS] rows of eight pieces, swizzled so that eight tokens' differ in bank.
-INLINE uint4 *staged_piece(int stage, int token, int piece) {
-    return dynamic_shared<uint4>() + ((2 * stage + piece / 8) * TOKENS + token) * 8 +
-           (piece ^ token) % 8;
+INLINE uint4 *staged_piece(uint32_t strip, uint32_t token, uint32_t piece) {
+    const uint32_t row = (strip % STAGES * 2 + piece / 8) * TOKENS + token;
+    return dynamic_shared<uint4>() + row * 8 + (piece ^ token) % 8;
 }
 
-INLINE void copy_stage(const Operands &op, const BlockTokens &tokens, int stage, int strip) {
-    constexpr int STRIDE = THREADS / PIECES;
-    const int piece = threadIdx.x % PIECES;
-    UNROLL for (int round = 0; round < CEIL_DIV(TOKENS, STRIDE); round++) {
-        const int index = round * STRIDE + threadIdx.x / PIECES;
-        if (TOKENS % STRIDE == 0 || index < TOKENS) {
-            const half *row = op.halves + int64_t(tokens.in_row(index)) * PADDED_COLUMNS;
-            copy_async(staged_piece(stage, index, piece), row + strip * STRIP_COLUMNS + 8 * piece,
-                       index < tokens.count);
+// A thread's part in copying the input to shared memory: the same piece of a few tokens.
+class InputCopier {
+    static constexpr int STRIDE = THREADS / PIECES, ROUNDS = CEIL_DIV(TOKENS, STRIDE);
+    const half *source;
+    int rows[ROUNDS], count;
+
+    static METHOD int index_of(int round) { return round * STRIDE + threadIdx.x / PIECES; }
+
+  public:
+    METHOD InputCopier(const Operands &op, const BlockTokens &tokens)
+        : source(op.halves + threadIdx.x % PIECES * 8), count(tokens.count) {
+        if constexpr (!ROUTED)
+            source += int64_t(blockIdx.x * TOKENS + index_of(0)) * PADDED_COLUMNS;
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            rows[round] = ROUTED ? tokens.in_row(index_of(round) % TOKENS) : round * STRIDE;
         }
     }
-}
+
+    // Commits a group of copies, which is empty past the `end`.
+    METHOD void copy(int strip, int end) const {
+        uint4 *target = staged_piece(strip, index_of(0), threadIdx.x % PIECES);
+        if (strip < end && (TOKENS >= STRIDE || index_of(0) < TOKENS)) {
+            UNROLL for (int round = 0; round < ROUNDS; round++) {
+                copy_async(target + round * STRIDE * 8,
+                           source + strip * STRIP_COLUMNS + int64_t(rows[round]) * PADDED_COLUMNS,
+                           index_of(round) < count);
+            }
+        }
+        commit_copies();
+    }
+};
 
 template <typename Format> INLINE void unpack(half2 (&fragment)[4], const Format &slot, int word) {
     UNROLL for (int i = 0; i < 4; i++) fragment[i] = slot.halves(i % 2, word, i / 2);
 }
 
+// Multiplies 32 columns, words `word` and `word + 1` of each slot: `weights` is [word][tile].
+INLINE void multiply_words(Accumulators &sums, half2 (&weights)[2][2][4], int strip, int word) {
+#if WARPGROUPS
+    UNROLL for (int i = 0; i < 16; i++) pin(weights[i / 8][i / 4 % 2][i % 4]);
+    begin_products();
+    UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int octet = 0; octet < OCTETS; octet += 8) {
+            warpgroup_mma(sums[i % 2] + octet, weights[i / 2][i % 2],
+                          staged_piece(strip, 8 * octet, word / 4 * 8), word % 4 + i / 2);
+        }
+    }
+    commit_products();
+    wait_for_products<1>(); // These run while the next words are unpacked.
+#else
+    const uint4 *pieces = staged_piece(strip, lane_index() % 8, 2 * word + lane_index() / 8);
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        half2 x[4];
+        load_matrices(x, pieces + octet * 8 * 8);
+        UNROLL for (int i = 0; i < 4; i++) {
+            mma(sums[i % 2][octet], weights[i / 2][i % 2], x[i / 2 * 2], x[i / 2 * 2 + 1]);
+        }
+    }
+#endif
+}
+
 template <typename First, typename Second>
 INLINE void multiply_strips(Accumulators &sums, const First &first, const Second &second,
-                            int stage) {
+                            int strip) {
     UNROLL for (int word = 0; word < WORDS; word += 2) {
         half2 weights[2][2][4];
         UNROLL for (int i = 0; i < 2; i++) {
             unpack(weights[i][0], first, word + i);
             unpack(weights[i][1], second, word + i);
         }
-        const uint4 *pieces = staged_piece(stage, lane_index() % 8, 2 * word + lane_index() / 8);
-        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-            half2 x[4];
-            load_matrices(x, pieces + octet * 8 * 8);
-            UNROLL for (int i = 0; i < 2; i++) {
-                mma(sums[0][octet], weights[i][0], x[2 * i], x[2 * i + 1]);
-                mma(sums[1][octet], weights[i][1], x[2 * i], x[2 * i + 1]);
-            }
-        }
+        multiply_words(sums, weights, strip, word);
+    }
+}
+
+INLINE void settle(Accumulators &sums) {
+    if constexpr (WARPGROUPS) {
+        wait_for_products<0>();
+        UNROLL for (int i = 0; i < 8 * OCTETS; i++) pin(sums[i / 4 % 2][i / 8][i % 4]);
     }
 }
 
@@ -206,29 +252,27 @@ template <typename First, typename Second> struct Matmul {
         tiles.prefetch(start + 1, min(start + 1 + PREFETCH_STRIPS, end));
         if constexpr (!ROUTED)
             await_inputs();
-        UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-            if (start + stage < end)
-                copy_stage(op, tokens, stage, start + stage);
-            commit_copies();
-        }
+        const InputCopier input(op, tokens);
+        UNROLL for (int i = 0; i < STRIPS_AHEAD; i++) input.copy(start + i, end);
         for (int index = threadIdx.x; index < tokens.count; index += THREADS)
             tokens.factors[index] = op.factors[tokens.in_row(index)];
 
         Accumulators sums = {};
-        NO_UNROLL for (int strip = start, stage = 0; strip < end; strip++) {
+        settle(sums);
+        NO_UNROLL for (int strip = start; strip < end; strip++) {
             const First first = next_first;
             const Second second = next_second;
+            wait_for_copies<STRIPS_AHEAD - 1>();
+            if constexpr (WARPGROUPS)
+                publish_to_products();
+            __syncthreads(); // This strip's input is here, and the oldest stage is free.
             if (strip + 1 < end)
                 tiles.load(next_first, next_second, strip + 1);
             tiles.prefetch(strip + 1 + PREFETCH_STRIPS, min(strip + 2 + PREFETCH_STRIPS, end));
-            wait_for_copies<STAGES - 2>();
-            __syncthreads(); // This strip's input is here, and the last one's stage is free.
-            if (strip + STAGES - 1 < end)
-                copy_stage(op, tokens, stage ? stage - 1 : STAGES - 1, strip + STAGES - 1);
-            commit_copies();
-            multiply_strips(sums, first, second, stage);
-            stage = stage == STAGES - 1 ? 0 : stage + 1;
+            input.copy(strip + STRIPS_AHEAD, end);
+            multiply_strips(sums, first, second, strip);
         }
+        settle(sums);
         if (gather_splits(op, sums))
             finish_tiles(op, share, tokens, sums);
     }

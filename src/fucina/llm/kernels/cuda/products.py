@@ -191,11 +191,13 @@ def matmul(
     quantised = all(weight_format.quantised for weight_format in job.formats)
     typical = ceil_div(out_rows, job.experts or 1)
     most = TUNE.get("expert_tokens", 64) if job.experts else TUNE.get("tokens", 128)
-    tokens = min(max(1 << (typical - 1).bit_length(), 8), most if quantised else 64)
-    warps = TUNE.get("big_warps", 8) if tokens == 128 else TUNE.get(f"warps{tokens}", 4)
+    warpgroups = gpu.warpgroups and gpu.shared_bytes > 136 << 10 and TUNE.get("wgmma", True)
+    tokens = min(max(1 << (typical - 1).bit_length(), 8), most if quantised and warpgroups else 64)
+    warpgroups = warpgroups and tokens >= 64
+    warps = TUNE.get(f"warps{tokens}", 8 if tokens == 128 or tokens == 64 and out_rows > 64 and not job.experts else 4)
     resident = {8: 4, 16: 4, 32: 3, 64: 2, 128: 2}[tokens] if quantised else 2
     resident = TUNE.get(f"resident{tokens}", max(resident * 4 // warps, 1))
-    stages = 3
+    stages = TUNE.get(f"stages{tokens}", 4)
 
     # Each expert may end in a block that is not full.
     token_blocks = min(ceil_div(out_rows, tokens) + job.experts, out_rows)
@@ -214,6 +216,7 @@ def matmul(
         RESIDENT_BLOCKS=resident,
         TOKENS=tokens,
         STAGES=stages,
+        WARPGROUPS=warpgroups,
         PREFETCH_STRIPS=TUNE.get("strips_ahead", 3) if tokens <= 64 else 0,
     ).bind(
         Grid((token_blocks, row_blocks, splits), 32 * warps, stages * tokens * 2 * STRIP_COLUMNS),

@@ -35,7 +35,7 @@ struct Row {
     METHOD uint64_t mass_from(float threshold) const {
         uint64_t sum = 0;
         for_each([&](int, float score) { sum += score >= threshold ? mass(score) : 0; });
-        return block_sum(sum);
+        return block_sum<THREADS>(sum);
     }
 
     METHOD bool has_top_k() const { return 0 < settings.top_k && settings.top_k < VOCABULARY; }
@@ -114,7 +114,7 @@ INLINE float threshold_by_bisection(const Row &row) {
         threshold = highest_threshold([&](float candidate) {
             int count = 0;
             row.for_each([&](int, float score) { count += score >= candidate; });
-            return block_sum(count) >= row.settings.top_k;
+            return block_sum<THREADS>(count) >= row.settings.top_k;
         });
     if (row.settings.top_p < 1) {
         const uint64_t wanted = row.nucleus_mass(row.mass_from(threshold));
@@ -162,14 +162,14 @@ struct Shortlist {
 
         bool kept = others && (!row.has_top_k() || better < row.settings.top_k);
         if (row.settings.top_p < 1) {
-            const uint64_t listed = block_sum(kept ? masses[entry] : uint64_t(0));
+            const uint64_t listed = block_sum<THREADS>(kept ? masses[entry] : uint64_t(0));
             const uint64_t wanted = row.nucleus_mass(row.has_top_k() ? listed : row.mass_from(-INFINITY));
             if (listed < wanted)
                 return false;
             kept &= better_mass < wanted;
         }
         const uint64_t mass = kept ? row.kept_mass(score, -INFINITY) : 0;
-        const uint64_t target = row.drawn_mass(block_sum(mass)); // Its barriers end the reads above.
+        const uint64_t target = row.drawn_mass(block_sum<THREADS>(mass)); // Its barriers end the reads above.
         masses[entry] = mass;
         __syncthreads();
         uint64_t earlier = 0;
@@ -197,12 +197,12 @@ INLINE void sample_row(const Operands &op, int64_t index) {
         if (score > best)
             best = score, best_token = token;
     });
-    row.best = block_max(best);
+    row.best = block_max<THREADS>(best);
 
     int32_t *token_out = op.tokens + index;
     const bool failed = __syncthreads_or(!finite) || row.best == -INFINITY;
     if (failed || row.settings.temperature == 0) {
-        const int first = block_reduce(best == row.best ? best_token : VOCABULARY, Min());
+        const int first = block_reduce<THREADS>(best == row.best ? best_token : VOCABULARY, Min());
         if (threadIdx.x == 0)
             *token_out = failed ? NOT_FINITE : first;
         return;

@@ -24,7 +24,7 @@ KERNEL void __launch_bounds__(THREADS) to_halves(const Operands op) {
     UNROLL for (const Octet<GROUP> &input : inputs) peak_bits = max(peak_bits, input.peak_bits());
 
     // The peak lands in [2^14, 2^15). Exponents are biased by 127.
-    const int exponent = max(int(block_max(peak_bits) >> 23) - 14, 1);
+    const int exponent = max(int(block_max<THREADS>(peak_bits) >> 23) - 14, 1);
     const float scale = __int_as_float((254 - exponent) << 23);
     if (threadIdx.x == 0)
         op.factors[row] = __int_as_float(exponent << 23);
