@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import BinaryIO
 from fucina.errors import CapacityError, StorageError, format_bytes
 
 _PARTIAL = ".fucina-partial-"
+_STARTING_SECONDS = 60
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -65,15 +67,15 @@ def clear_abandoned(folder: Path) -> None:
     """Delete what killed writers left in `folder`."""
     from filelock import FileLock
 
-    # A private folder is made only under its lock, so one with a free lock has lost its owner.
-    for private in folder.glob(f"{_PARTIAL}*/"):
-        if not private.is_dir():
-            continue
+    for private in {path.with_suffix("") for path in folder.glob(f"{_PARTIAL}*")}:
         lock_path = private.with_suffix(".lock")
-        with suppress(OSError):  # filelock's Timeout, for a living owner, is an OSError too
-            with FileLock(lock_path, blocking=False):
-                shutil.rmtree(private)
-            lock_path.unlink()
+        with suppress(OSError):  # filelock's Timeout, for a living owner, is an OSError too.
+            # A folder is made only under its lock, so one with a free lock has lost its owner.
+            # A lock file alone may belong to a writer that is just about to lock it.
+            if private.exists() or time.time() - lock_path.stat().st_mtime > _STARTING_SECONDS:
+                with FileLock(lock_path, blocking=False):
+                    shutil.rmtree(private, ignore_errors=True)
+                lock_path.unlink()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 from fucina.device import Buffer, Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
-from fucina.llm.compiler.graph import Matrix
+from fucina.llm.compiler.graph import Graph, Matrix
 from fucina.llm.families import trace_graph
 from fucina.llm.formats import F32, FORMATS, Q4_K, Q5_K, Q6_K, Format
 from fucina.llm.kernels import backend_for
@@ -76,11 +76,15 @@ _SCALES = {
 
 def random_engine(shape: Shape, quant: str, device: Device, limits: Limits) -> Engine:
     graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
-    formats = {
+    placement = Placement(graph, choose_formats(graph, quant, shape), backend_for(device))
+    return Engine(graph, placement, _random_weights, limits)
+
+
+def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:
+    return {
         name: F32 if len(dims) == 1 or "ffn_gate_inp" in name else _format_of(name, quant, shape)
         for name, dims in graph.weights.items()
     }
-    return Engine(graph, Placement(graph, formats, backend_for(device)), _random_weights, limits)
 
 
 def _format_of(tensor: str, quant: str, shape: Shape) -> Format:

@@ -109,7 +109,7 @@ def fuse_experts(node: Node) -> Node | None:
         return None
     (residual, branch), scale = node.inputs, 1.0
     if isinstance(branch, g.Scale):
-        branch, scale = branch.inputs[0], branch.factor
+        scale, branch = branch.factor, branch.inputs[0]
     match branch:
         case g.Experts(inputs=[g.Norm(inputs=[x]) as norm]) if x is residual:
             return ExpertsStage(node.width, (residual,), norm, branch, scale)

@@ -88,7 +88,8 @@ def _planes(packed: Array, bits: int, run: int) -> Array:
 def _five_bit_codes(packed: Array) -> Array:
     high = np.unpackbits(np.ascontiguousarray(packed[..., :4]).ravel(), bitorder="little")
     low = _planes(packed[..., 4:], 4, run=16)
-    return low | high.reshape(low.shape) * np.uint8(16)
+    codes: Array = low | high.reshape(low.shape) * np.uint8(16)
+    return codes
 
 
 def _k_fields(blocks: Array, codes: Array) -> Fields:

@@ -31,7 +31,8 @@ def activate(x: Array, function: str) -> Array:
 
 def turns(positions: Array, frequencies: Array) -> Array:
     """Return `[tokens, size]`: the cosine and sine of each angle, side by side."""
-    return np.exp(1j * np.outer(positions, frequencies)).view(np.float64)
+    units: Array = np.exp(1j * np.outer(positions, frequencies))
+    return units.view(np.float64)
 
 
 def rotate(x: Array, token_turns: Array) -> Array:

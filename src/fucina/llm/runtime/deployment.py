@@ -16,7 +16,7 @@ from pathlib import Path
 from fucina.device import Buffer
 from fucina.device.buffer import Array, round_up
 from fucina.device.host import usable_cores
-from fucina.llm.artifact import rounding
+from fucina.llm.artifact import check_tensors, rounding
 from fucina.llm.compiler.graph import Matrix, Vector
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels.backend import PACK_ROWS
@@ -27,6 +27,7 @@ from fucina.storage import atomic_write, cache_dir, require_disk
 
 FORMAT_VERSION = 1
 _PIECE_WEIGHTS = 2**19
+_HUGE_PAGE = 2**21  # Linux caches aligned writes of this size as pages that map whole.
 _MAX_WORKERS = 8
 _MAX_BINDING_BYTES = 2**16
 
@@ -58,6 +59,7 @@ def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
         "bytes": placement.size,
     }
     if _read_binding(path) != binding:
+        check_tensors(artifact)
         _remove_orphans(path.parent)
         require_disk(path, placement.size)
         _build(path, artifact, placement, json.dumps(binding).encode())
@@ -78,10 +80,13 @@ def _build(path: Path, artifact: GgufFile, placement: Placement, binding: bytes)
         progress("Packing weights", placement.size) as advance,
         ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS)) as pool,
     ):
+        pending = bytearray()
         for offset, packed in in_order(pool, pack, _pieces(placement)):
-            file.write(bytes(offset - file.tell()))
-            advance(file.write(packed.data))
-        file.write(bytes(placement.size - file.tell()))
+            pending += bytes(offset - file.tell() - len(pending)) + packed.tobytes()
+            if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+                advance(file.write(pending[:whole]))
+                del pending[:whole]
+        file.write(pending.ljust(placement.size - file.tell(), b"\0"))
         file.write(binding + len(binding).to_bytes(8, "little"))
 
 

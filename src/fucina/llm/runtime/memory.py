@@ -17,7 +17,8 @@ from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.step import Resident, Step, kv_stages
 
-KV_TYPES = {"f16": np.dtype(np.float16), "f32": np.dtype(np.float32)}
+KV_TYPES: dict[str, np.dtype[Any]] = {"f16": np.dtype(np.float16), "f32": np.dtype(np.float32)}
+MAX_HEAD_SIZE = 256
 MAX_OUTPUTS = 128
 """No step gives more rows of logits: each is as long as the vocabulary."""
 _DEFAULT_SHARE = 0.9
@@ -73,6 +74,11 @@ def plan_memory(
         )
     layers = kv_stages(stages)
     heads = layers[0].heads
+    if heads.size % 8 or heads.size > MAX_HEAD_SIZE:
+        raise UnsupportedError(
+            f"This model has attention heads of {heads.size} elements. The kernels take "
+            f"multiples of 8, up to {MAX_HEAD_SIZE}."
+        )
     page_shape = (len(layers), 2, heads.kv, PAGE * heads.size)
     kv_type = KV_TYPES[limits.kv]
     bytes_per_page = limits.contexts * math.prod(page_shape) * kv_type.itemsize

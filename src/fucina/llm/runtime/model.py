@@ -98,7 +98,7 @@ class Model:
             raise InputError("The prompt is empty, and this model starts a text with no token.")
         self._require_room(len(ids), reply=True)
         tokenizer = self.tokenizer if stop else self._tokenizer_if_any
-        text = tokenizer and TextStream(tokenizer, stop, ids)
+        text = TextStream(tokenizer, stop, ids) if tokenizer else None
         stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
         count = min(int(max_tokens), self.context - len(ids))
         return Stream(self._continue(ids, Sampler(sampling, ids), count), text, stop_ids, len(ids))
@@ -168,12 +168,15 @@ class Model:
             return self.tokenizer.encode(prompt, add_special_tokens=True)
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
+        if isinstance(prompt, Mapping):
+            raise InputError("Chat messages come as a list, even where there is only one.")
         return self._checked_ids(prompt)
 
     def _checked_ids(self, token_ids: Iterable[Any]) -> list[int]:
-        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
+        plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
             raise InputError(f"Expected a list of token ids, not {reprlib.repr(token_ids)}.")
-        ids = list(token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+        ids = list(plain)
         for token in ids:
             if not (isinstance(token, int | np.integer) and 0 <= token < self.vocabulary_size):
                 raise InputError(

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Sampling:
             )
 
 
-def model_defaults(metadata: Metadata) -> dict[str, float]:
+def model_defaults(metadata: Metadata) -> dict[str, Any]:
     """Return the settings that a model ships. One out of range, like a top-k of -1, is off."""
     shipped = {name: metadata.get(key) for name, key in _MODEL_KEYS.items()}
     return {name: v for name, v in shipped.items() if v is not None and _in_range(name, v)}

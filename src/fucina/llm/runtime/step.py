@@ -87,9 +87,9 @@ class Step:
         batch, out = self._batch, self._value(stage)
         inputs = [self._value(value) for value in stage.inputs]
         match stage:
-            case s.LookupStage(position_table=places):
-                table = self._matrix(stage.table)
-                return ops.Lookup(batch, table, stage.scale, places and self._matrix(places), out)
+            case s.LookupStage():
+                places = self._matrix(stage.position_table) if stage.position_table else None
+                return ops.Lookup(batch, self._matrix(stage.table), stage.scale, places, out)
             case s.TurnsStage():
                 return ops.Turns(batch, self._resident.frequencies[stage.rope], out)
             case s.ProductStage():
@@ -140,8 +140,8 @@ class Step:
             self._value(stage.inputs[0]),
             self._affine(stage.linear),
             out,
-            norm=stage.norm and self._norm(stage.norm),
-            gate=stage.gate and self._affine(stage.gate),
+            norm=self._norm(stage.norm) if stage.norm else None,
+            gate=self._affine(stage.gate) if stage.gate else None,
             activation=stage.activation,
             scale=stage.scale,
             accumulate=stage.overwritten is not None,
@@ -167,10 +167,11 @@ class Step:
         return self._placement.vector(self._resident.weights, vector)
 
     def _affine(self, linear: Linear) -> ops.Affine:
-        return ops.Affine(self._matrix(linear.matrix), linear.bias and self._vector(linear.bias))
+        bias = self._vector(linear.bias) if linear.bias else None
+        return ops.Affine(self._matrix(linear.matrix), bias)
 
     def _norm(self, norm: Norm) -> ops.Normalisation:
-        bias = norm.bias and self._vector(norm.bias)
+        bias = self._vector(norm.bias) if norm.bias else None
         return ops.Normalisation(norm.kind, norm.epsilon, self._vector(norm.weight), bias)
 
 

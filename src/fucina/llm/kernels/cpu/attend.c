@@ -63,16 +63,15 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
     const int end = MIN(SEGMENT, position + (row + rows - 1) / GROUP + 1);
     const int pages = end > from ? CEIL_DIV(end - from, PAGE) : 0;
 
-    // The pages in the order of their use; each is fetched while the one before it is in use.
+    // A page's values are fetched while its keys are in use, and then the next segment's keys.
     const int32_t *table = pages_of(op, run.token) + (start + from) / PAGE;
-    const uint8_t *order[2 * SEGMENT_PAGES + 1];
-    for (int i = 0; i < 2 * pages; i++)
-        order[i] =
-            (const uint8_t *)(op->pool + head_page(op, table[i % pages], i / pages, run.head));
-    order[2 * pages] =
-        position >= SEGMENT && pages
-            ? (const uint8_t *)(op->pool + head_page(op, table[pages], KEYS, run.head))
-            : (const uint8_t *)op->pool;
+    const uint8_t *keys[SEGMENT_PAGES], *values[SEGMENT_PAGES], *next_keys[SEGMENT_PAGES];
+    for (int i = 0; i < pages; i++) {
+        const int next = from + i * PAGE + SEGMENT <= position ? i + SEGMENT_PAGES : i;
+        keys[i] = (const uint8_t *)(op->pool + head_page(op, table[i], KEYS, run.head));
+        values[i] = (const uint8_t *)(op->pool + head_page(op, table[i], VALUES, run.head));
+        next_keys[i] = (const uint8_t *)(op->pool + head_page(op, table[next], KEYS, run.head));
+    }
 
     _Alignas(CACHE_LINE) float queries[TILE_ROWS][SIZE], scores[TILE_ROWS][SEGMENT];
     _Alignas(CACHE_LINE) float mixed[TILE_ROWS][SIZE];
@@ -87,13 +86,13 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
     for (int i = 0; i < pages; i++) {
         const Tile tile = {.a = queries[0],
                            .a_stride = SIZE,
-                           .b = order[i],
+                           .b = keys[i],
                            .b_stride = PAGE,
                            .element = (Element)ELEMENT,
                            .c = scores[0] + from + i * PAGE,
                            .c_stride = SEGMENT,
                            .depth = SIZE,
-                           .ahead = order[i + 1] - order[i]};
+                           .ahead = values[i] - keys[i]};
         multiply_rows(tile, rows, PAGE);
     }
     for (int r = 0; r < rows; r++) {
@@ -104,13 +103,13 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
     for (int i = 0; i < pages; i++) {
         const Tile tile = {.a = scores[0] + from + i * PAGE,
                            .a_stride = SEGMENT,
-                           .b = order[pages + i],
+                           .b = values[i],
                            .b_stride = SIZE,
                            .element = (Element)ELEMENT,
                            .c = mixed[0],
                            .c_stride = SIZE,
                            .depth = MIN(PAGE, end - from - i * PAGE), // Later slots are unwritten.
-                           .ahead = order[pages + i + 1] - order[pages + i]};
+                           .ahead = next_keys[i] - values[i]};
         multiply_rows(tile, rows, SIZE);
     }
     for (int r = 0; r < rows; r++)

@@ -94,7 +94,7 @@ class CpuBackend(Backend):
             tokens=op.batch.tokens,
             positions=op.batch.positions,
             table=op.table.data,
-            position_table=op.position_table and op.position_table.data,
+            position_table=places.data if op.position_table else None,
             out=op.out,
         )
 
@@ -132,12 +132,12 @@ class CpuBackend(Backend):
             count=op.count,
             x=op.x,
             rows=op.rows,
-            blocks=routed and routed.blocks,
-            block_count=routed and routed.count,
+            blocks=routed.blocks if routed else None,
+            block_count=routed.count if routed else None,
             weights=op.affine.weights.data,
             bias=op.affine.bias,
-            gate_weights=op.gate and op.gate.weights.data,
-            gate_bias=op.gate and op.gate.bias,
+            gate_weights=gate.weights.data if op.gate else None,
+            gate_bias=gate.bias if op.gate else None,
             out=op.out,
         )
 

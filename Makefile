@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cpp')
+
+.PHONY: demo test test-slow lint format bench
+.PRECIOUS: .venv/has-%
+
+demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
+	$(BIN)/fucina run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+
+test: .venv/has-cuda .venv/has-test
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+# Larger real models, and comparisons with llama.cpp, which takes minutes to build.
+test-slow: .venv/has-cuda .venv/has-test .venv/has-peer
+	$(BIN)/pytest -m slow
+
+lint: .venv/has-cuda .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
+	$(BIN)/lint-imports
+
+format: .venv/has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: .venv/has-peer
+	$(BIN)/python benchmarks/llm_cpu.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	@touch $@

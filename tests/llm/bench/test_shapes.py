@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from fucina.llm.bench import shapes
+from fucina.llm.families import trace_graph
+from fucina.llm.formats import FORMATS
+from fucina.llm.kernels import reference
+
+
+@pytest.mark.parametrize(("name", "gigabytes"), [("1.7b", 1.05), ("8b", 4.91), ("30b-a3b", 18.55)])
+def test_q4_k_m_shapes_have_the_size_of_llama_cpps_files(name, gigabytes):
+    shape = shapes.SHAPES[name]
+    graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
+    formats = shapes.choose_formats(graph, "Q4_K_M", shape)
+    size = sum(formats[name].row_bytes(np.prod(dims)) for name, dims in graph.weights.items())
+    assert size / 1e9 == pytest.approx(gigabytes, abs=0.005)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS.values(), ids=str)
+def test_random_weights_are_centred_and_keep_activations_near_one(weight_format):
+    low, high = shapes._bounds(weight_format, 1024)
+    noise = np.random.default_rng(0).integers(0, 256, low.shape, np.uint8)
+    values = reference.weight_values(weight_format, low ^ (noise & (low ^ high))) * 1024**0.5
+    assert abs(values.mean()) < 0.15
+    assert 0.5 < values.std() < 1.5
