@@ -88,7 +88,7 @@ class Frame:
         self.image = self._renderer.render(camera)
 
     def backward(self, grad_image: ArrayLike) -> dict[str, Array]:
-        """Return the gradients of `sum(image * grad_image)`, by the names of the five parameters."""
+        """Return the gradients of `sum(image * grad_image)`, by the five parameters' names."""
         gradient = as_floats("grad_image", grad_image)
         if gradient.shape != self.image.shape:
             raise InputError(

@@ -50,6 +50,7 @@ STEP = record_type(
     unbias_second=_F32,
     noise=_F32,
     seed=np.uint32,
+    scores=_I32,  # Whether refinement will want the splats' scores.
 )
 """All that changes from one step to the next. Rendering needs only the camera's fields."""
 

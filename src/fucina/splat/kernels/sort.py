@@ -13,7 +13,7 @@ from fucina.splat.kernels.layout import DIGIT_BITS
 
 
 class Allocator(Protocol):
-    """A device, or the harness that guards its buffers. Nothing may rely on what a new one holds."""
+    """A device, or the harness that guards its buffers. A new buffer may hold anything."""
 
     def allocate(self, shape: Shape, dtype: DTypeLike) -> Buffer: ...
     def upload(self, array: Array) -> Buffer: ...

@@ -128,6 +128,7 @@ class Schedule:
 
         steps = np.arange(first, end)
         progress = steps / self.settings.steps
+        plan["scores"] = progress < recipe.grow_until
         haste = min(max(FULL_RUN / self.settings.steps, 1), 100) ** recipe.haste
         for name in ("mean", "scale", "quat", "opacity", "colour", "harmonics"):
             start, finish = getattr(recipe, f"{name}_rate")

@@ -113,7 +113,7 @@ def _within_silhouettes(
 
 
 def _morton_order(positions: Array) -> Array:
-    """Cells are cut by rank along each axis, so that far outliers do not crowd the rest into one."""
+    """Each axis is cut by rank, so that far outliers do not crowd the rest into one cell."""
     cells = positions.argsort(axis=0).argsort(axis=0) * 1024 // len(positions)
     codes = np.zeros(len(positions), np.int64)
     for bit in range(10):

@@ -40,7 +40,7 @@ class TargetPool:
         self._slot_of: OrderedDict[int, int] = OrderedDict()
 
     def fetch(self, wanted: Sequence[int], shrink: int) -> list[int]:
-        """Return the slots of views, shrunk by a factor. No more may differ than there are slots."""
+        """Return the slots of views, shrunk by a factor. They must all fit at once."""
         if shrink != self._shrink:
             self._shrink = shrink
             self._slot_of.clear()

@@ -26,7 +26,7 @@ typedef struct {
     RowSet rows;
 } Visit;
 
-INLINE RowSet rows_before(int end) { return end >= 64 ? ~(RowSet)0 : ((RowSet)1 << end) - 1; }
+INLINE RowSet rows_before(int end) { return ((RowSet)(end < 64) << end % 64) - 1; }
 
 INLINE void open_strip(Strip *strip, const Step *step, int tile, int offset) {
     const int tiles_across = CEIL_DIV(step->width, TILE_WIDTH);
@@ -36,23 +36,36 @@ INLINE void open_strip(Strip *strip, const Step *step, int tile, int offset) {
     strip->open = strip->left < step->width ? rows_before(strip->rows) : 0;
     strip->x = to_f32(lane_indices() + strip->left) + 0.5f;
     for (int row = 0; row < strip->rows; row++)
-        strip->transmittance[row] = where(lanes_below(strip->left, step->width), uniform(1));
+        strip->transmittance[row] = where(count_from(strip->left) < step->width, uniform(1));
 }
 
-// Lists the visits of up to BATCH pairs. It has no branch to mispredict, so that the loads of their
-// scattered footprints overlap.
+// Lists the visits of up to BATCH pairs, with a pair in each lane. No branch depends on a
+// footprint, so the loads of these scattered records overlap.
 INLINE int plan_visits(const Operands *op, const Strip *strip, int first, int end, Visit *visits) {
     int count = 0;
-    for (int pair = first; pair < MIN(end, first + BATCH); pair++) {
-        const Footprint *later = op->footprints + op->pair_splats[MIN(pair + BATCH, end - 1)];
-        prefetch(&later->x);
-        prefetch(&later->stretch);
-        const Footprint *f = op->footprints + op->pair_splats[pair];
-        const Span span = rows_reached(f, strip->left, LANES, strip->top + strip->rows);
-        const RowSet rows = rows_before(MAX(span.end - strip->top, 0)) &
-                            ~rows_before(MAX(span.first - strip->top, 0)) & strip->open;
-        visits[count] = (Visit){pair, f, rows};
-        count += rows != 0;
+    for (int start = first; start < MIN(end, first + BATCH); start += LANES) {
+        const Footprint *footprints[LANES];
+        Ellipse ellipses = {0};
+        for_each_lane(i) {
+            const int later = op->pair_splats[MIN(start + i + BATCH, end - 1)];
+            prefetch(&op->footprints[later].x);
+            prefetch(&op->footprints[later].stretch);
+            const Footprint *f = op->footprints + op->pair_splats[MIN(start + i, end - 1)];
+            footprints[i] = f;
+            ellipses.x[i] = f->x;
+            ellipses.y[i] = f->y - strip->top;
+            ellipses.slope[i] = f->slope;
+            ellipses.half_width[i] = f->half_width;
+            ellipses.crest[i] = f->crest;
+            ellipses.stretch[i] = f->stretch;
+        }
+        const Span span = rows_reached(&ellipses, splat_i32(strip->left), LANES, strip->rows);
+        for (int i = 0; i < MIN(LANES, end - start); i++) {
+            const RowSet rows =
+                rows_before(span.end[i]) & ~rows_before(span.first[i]) & strip->open;
+            visits[count] = (Visit){start + i, footprints[i], rows};
+            count += rows != 0;
+        }
     }
     return count;
 }
@@ -64,7 +77,7 @@ INLINE void close_ended_rows(Strip *strip, const Visit *visits, int count) {
         visited |= visits[i].rows;
     for (; visited; visited &= visited - 1) {
         const int row = __builtin_ctzll(visited);
-        ended |= (RowSet)!lane_bits(strip->transmittance[row] > 0.0f) << row;
+        ended |= (RowSet)!in_any_lane(strip->transmittance[row] > 0.0f) << row;
     }
     strip->open &= ~ended;
 }
@@ -136,7 +149,7 @@ INLINE void add_across_lanes(Sums *sums, const real totals[SUM_FIELDS]) {
 #endif
 }
 
-static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
+INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bool scores) {
     const float width = op->step->width, height = op->step->height;
     PixelGradient pixels[TILE_HEIGHT];
     float centres[TILE_HEIGHT];
@@ -158,8 +171,10 @@ static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
                 const int row = __builtin_ctzll(rows);
                 const real dl = centres[row] - column.line;
                 const Hit hit = hit_pixel(&f, &column, dl, strip->transmittance + row);
-                add_pixel(&sums, pull, dl, hit.weight, hit_backward(&f, hit, pixels + row),
-                          pixels[row].by_rgba, pixels[row].score_weight);
+                const real by_power = hit_backward(&f, hit, pixels + row);
+                add_pixel(&sums, dl, hit.weight, by_power, pixels[row].by_rgba);
+                if (scores)
+                    add_score(&sums, pull, dl, by_power, pixels[row].score_weight);
             }
             real totals[SUM_FIELDS] = {0};
             add_column(totals, &sums, column.dx);
@@ -199,7 +214,10 @@ KERNEL void blend_backward(const Operands *op, Worker *worker) {
         for (int offset = 0; offset < TILE_WIDTH && first < end; offset += LANES) {
             Strip strip;
             open_strip(&strip, op->step, tile, offset);
-            blend_strip(op, &strip, first, end);
+            if (op->step->scores)
+                blend_strip(op, &strip, first, end, true);
+            else
+                blend_strip(op, &strip, first, end, false);
         }
     }
     barrier(worker);

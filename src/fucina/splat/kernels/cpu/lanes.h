@@ -5,6 +5,7 @@
 #include "simd.h"
 
 typedef vf32 real;
+typedef vi32 whole;
 typedef vi32 mask;
 
 #define lane(v, i) (v)[i]
@@ -19,15 +20,22 @@ INLINE real load_bytes(const uint8_t *source) { return to_f32(load_u8(source)); 
 INLINE void store(float *target, real v) { store_f32(target, v); }
 INLINE real choose(mask condition, real a, real b) { return select_f32(condition, a, b); }
 INLINE real where(mask condition, real v) { return (real)(condition & (vi32)v); } // Else zero.
-INLINE mask lanes_below(int first, int end) { return lane_indices() + first < end; }
+
+INLINE bool in_any_lane(mask condition) { return lane_bits(condition); }
 INLINE real lesser(real a, real b) { return min_f32(a, b); }
 INLINE real greater(real a, real b) { return max_f32(a, b); }
 INLINE real magnitude(real v) { return abs_f32(v); }
 INLINE real mul_add(real a, real b, real c) { return fma_f32(a, b, c); }
 INLINE real reciprocal(real v) { return 1.0f / v; }
 INLINE real root(real v) { return sqrt_f32(v); }
-INLINE float scalar_root(float value) { return sqrtf(value); }
+
 INLINE real exponential(real v) { return exp_f32(v); }
+
+INLINE whole count_from(int first) { return lane_indices() + first; }
+INLINE whole truncated(real v) { return __builtin_convertvector(v, whole); }
+INLINE real to_real(whole v) { return to_f32(v); }
+INLINE whole whole_where(mask condition, whole v) { return condition & v; }
+INLINE int add_up(whole v) { return (int)sum_lanes(to_f32(v)); } // Exact below 2^24.
 
 INLINE uint32_t float_bits(float value) {
     uint32_t bits;

@@ -32,7 +32,7 @@ INLINE real blur(const float *first, int stride) {
 
 INLINE mask in_image(const Step *step, int x, int y) {
     const int width = y >= 0 && y < step->height ? step->width : 0;
-    return lanes_below(x, width) & ~lanes_below(x, 0);
+    return (count_from(x) >= 0) & (count_from(x) < width);
 }
 
 // Returns whether the render and the target differ anywhere.
@@ -52,7 +52,7 @@ static bool load_patch(const Operands *op, const Channel *channel, Patch *patch)
             }
         }
     }
-    return lane_bits(differs);
+    return in_any_lane(differs);
 }
 
 // Returns the sum of 1 - SSIM over the patch's own pixels.
@@ -117,7 +117,7 @@ static float compare_alpha(const Operands *op, const Channel *channel, const Pat
         for (int column = 0; column < MIN(PATCH, op->step->width - patch->left); column += LANES) {
             const int64_t pixel = (patch->top + row) * op->pitch + patch->left + column;
             const real excess =
-                where(lanes_below(patch->left + column, op->step->width),
+                where(count_from(patch->left + column) < op->step->width,
                       load(channel->render_alpha + pixel) - target_alpha_at(channel, pixel));
             error += magnitude(excess);
             store(gradient + row * op->pitch + column, signed_like(excess, op->step->alpha_weight));

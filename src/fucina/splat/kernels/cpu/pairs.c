@@ -51,24 +51,29 @@ KERNEL void count_pairs(const Operands *op, Worker *worker) {
 
 #elif defined(EMIT_PAIRS)
 
+INLINE void emit_splat(const Operands *op, int rank, int32_t pair) {
+    const int width = op->step->width, height = op->step->height, splat = op->splat_ids[rank];
+    const Ellipse ellipse = ellipse_of(footprint_at(op, rank));
+    const Span columns = tile_columns(&ellipse, width);
+    for (int first = columns.first[0]; first < columns.end[0]; first += LANES) {
+        const Span rows = tile_rows(&ellipse, count_from(first), height);
+        for (int i = 0; i < MIN(LANES, columns.end[0] - first); i++) {
+            for (int row = rows.first[i]; row < rows.end[i]; row++, pair++) {
+                op->tile_keys[pair] = row * CEIL_DIV(width, TILE_WIDTH) + first + i;
+                op->pair_splats[pair] = splat;
+            }
+        }
+    }
+}
+
 KERNEL void emit_pairs(const Operands *op, Worker *worker) {
     const int count = op->state->overflow ? 0 : op->state->splats;
-    const int width = op->step->width, height = op->step->height;
-    const int tiles_across = CEIL_DIV(width, TILE_WIDTH);
     for_each_task(chunk, worker, CEIL_DIV(count, CHUNK)) {
         int32_t pair = op->chunk_pairs[chunk];
         for (int rank = chunk * CHUNK, end = MIN(count, rank + CHUNK); rank < end; rank++) {
-            if (!op->pair_counts[rank])
-                continue;
-            const Footprint *f = footprint_at(op, rank);
-            const Span columns = tile_columns(f, width);
-            for (int column = columns.first; column < columns.end; column++) {
-                const Span rows = tile_rows(f, column, height);
-                for (int row = rows.first; row < rows.end; row++, pair++) {
-                    op->tile_keys[pair] = row * tiles_across + column;
-                    op->pair_splats[pair] = op->splat_ids[rank];
-                }
-            }
+            if (op->pair_counts[rank])
+                emit_splat(op, rank, pair);
+            pair += op->pair_counts[rank];
         }
     }
 }

@@ -10,7 +10,8 @@ constexpr int OWN = 2, ROW_GAP = TILE_HEIGHT / OWN;
 
 struct Tile {
     int left, top, first_pair, end_pair;
-    int x, y; // This lane's first pixel.
+    int x, y;            // This lane's first pixel.
+    float width, height; // Of the image.
     bool inside[OWN];
     float transmittance[OWN];
 
@@ -18,6 +19,8 @@ struct Tile {
         const int tile = op.tile_order[blockIdx.x], across = CEIL_DIV(op.step->width, TILE_WIDTH);
         left = tile % across * TILE_WIDTH;
         top = tile / across * TILE_HEIGHT;
+        width = op.step->width;
+        height = op.step->height;
         first_pair = op.tile_starts[tile];
         end_pair = op.tile_starts[tile + 1];
         x = left + lane_index() % TILE_WIDTH;
@@ -109,12 +112,13 @@ struct Exchange {
     float4 pixels[OWN][WARP]; // The gradient by colour, and the score's weight.
 };
 
+template <bool SCORES>
 INLINE void sum_by_splat(const Operands &op, const Tile &tile, const Exchange &exchange,
                          const Footprint &f, float totals[SUM_FIELDS]) {
     UNROLL for (int c = 0; c < SHARED_COLUMNS; c++) {
         const int x = lane_index() / RUN * SHARED_COLUMNS + c;
         const Column column = column_of(&f, tile.left + x + 0.5f);
-        const Pull pull = pull_of(&f, column.dx, op.step->width, op.step->height);
+        const Pull pull = pull_of(&f, column.dx, tile.width, tile.height);
         const float top_dl = tile.top + 0.5f - column.line;
         ColumnSums sums = {};
         UNROLL for (int y = 0; y < ROW_GAP; y++) {
@@ -122,8 +126,10 @@ INLINE void sum_by_splat(const Operands &op, const Tile &tile, const Exchange &e
             UNROLL for (int p = 0; p < OWN; p++) {
                 const float4 pixel = exchange.pixels[p][y * TILE_WIDTH + x];
                 const float by_rgb[3] = {pixel.x, pixel.y, pixel.z};
-                add_pixel(&sums, pull, top_dl + (y + p * ROW_GAP), p ? hit.z : hit.x,
-                          p ? hit.w : hit.y, by_rgb, pixel.w);
+                const float dl = top_dl + (y + p * ROW_GAP), by_power = p ? hit.w : hit.y;
+                add_pixel(&sums, dl, p ? hit.z : hit.x, by_power, by_rgb);
+                if (SCORES)
+                    add_score(&sums, pull, dl, by_power, pixel.w);
             }
         }
         add_column(totals, &sums, column.dx);
@@ -152,6 +158,7 @@ INLINE void flush(const Operands &op, Exchange &exchange, const int *splats,
 
 INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[OWN]) {
     __shared__ Exchange exchange;
+    const bool scores = op.step->scores;
     UNROLL for (int p = 0; p < OWN; p++) {
         const float *by = pixels[p].by_rgba;
         exchange.pixels[p][lane_index()] = make_float4(by[0], by[1], by[2], pixels[p].score_weight);
@@ -174,7 +181,11 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
         UNROLL for (int i = 0; i < RUN; i++) { exchange.hits[i][lane_index()] = hits[i]; }
         __syncwarp();
         float totals[SUM_FIELDS] = {};
-        sum_by_splat(op, tile, exchange, load_record(footprints + lane_index() % RUN), totals);
+        const Footprint f = load_record(footprints + lane_index() % RUN);
+        if (scores)
+            sum_by_splat<true>(op, tile, exchange, f, totals);
+        else
+            sum_by_splat<false>(op, tile, exchange, f, totals);
         flush(op, exchange, splats, totals);
     });
 }
@@ -186,13 +197,15 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
     walk<1>(op, tile, [&](const Footprint *footprint, const int *splat) {
         const Footprint f = load_record(footprint);
         const Column column = column_of(&f, tile.x + 0.5f);
-        const Pull pull = pull_of(&f, column.dx, op.step->width, op.step->height);
+        const Pull pull = pull_of(&f, column.dx, tile.width, tile.height);
         ColumnSums sums = {};
         UNROLL for (int p = 0; p < OWN; p++) {
             const float dl = tile.centre_y(p) - column.line;
             const Hit hit = hit_pixel(&f, &column, dl, tile.transmittance + p);
-            add_pixel(&sums, pull, dl, hit.weight, hit_backward(&f, hit, pixels + p),
-                      pixels[p].by_rgba, pixels[p].score_weight);
+            const float by_power = hit_backward(&f, hit, pixels + p);
+            add_pixel(&sums, dl, hit.weight, by_power, pixels[p].by_rgba);
+            if (op.step->scores)
+                add_score(&sums, pull, dl, by_power, pixels[p].score_weight);
         }
         float totals[SUM_FIELDS] = {};
         add_column(totals, &sums, column.dx);

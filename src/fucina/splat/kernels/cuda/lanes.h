@@ -3,6 +3,7 @@
 #pragma once
 
 typedef float real;
+typedef int whole;
 typedef bool mask;
 
 constexpr int LANES = 1;
@@ -29,17 +30,23 @@ INLINE real load_bytes(const uint8_t *source) { return *source; }
 INLINE void store(float *target, real v) { *target = v; }
 INLINE real choose(mask condition, real a, real b) { return condition ? a : b; }
 INLINE real where(mask condition, real v) { return condition ? v : 0.0f; }
-INLINE mask lanes_below(int first, int end) { return first < end; }
+
+INLINE bool in_any_lane(mask condition) { return condition; }
 INLINE real lesser(real a, real b) { return fminf(a, b); }
 INLINE real greater(real a, real b) { return fmaxf(a, b); }
 INLINE real magnitude(real v) { return fabsf(v); }
 INLINE real mul_add(real a, real b, real c) { return fmaf(a, b, c); }
 INLINE real reciprocal(real v) { return fast_reciprocal(v); }
 INLINE real root(real v) { return fast_sqrt(v); }
-INLINE float scalar_root(float value) { return fast_sqrt(value); }
+
 INLINE real exponential(real v) { return expf(v); }
 INLINE real power_of_two(real x) { return fast_exp2(x); }
 INLINE real logarithm(real x) { return logf(x); }
+INLINE whole count_from(int first) { return first; }
+INLINE whole truncated(real v) { return (int)v; }
+INLINE real to_real(whole v) { return v; }
+INLINE whole whole_where(mask condition, whole v) { return condition ? v : 0; }
+INLINE int add_up(whole v) { return v; }
 INLINE uint32_t float_bits(float value) { return __float_as_uint(value); }
 
 // Returns the sum of the values of the threads before this one, and that of the whole block.

@@ -53,7 +53,7 @@ INLINE int owner_of(int slot, int end) {
 // A warp lines up the tile columns of its splats and deals them out, one to a lane. So one large
 // splat among small ones keeps every lane busy, and neighbouring lanes write neighbouring pairs.
 KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
-    __shared__ __align__(16) Footprint footprints[THREADS];
+    __shared__ Ellipse ellipses[THREADS];
     const int splats = op.state->splats, rank = blockIdx.x * CHUNK + threadIdx.x;
     if (op.state->overflow || blockIdx.x * CHUNK >= splats)
         return;
@@ -63,10 +63,10 @@ KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
     Span columns = {0, 0};
     if (count > 0) {
         const Footprint f = load_record(op.footprints + splat);
-        store_record(footprints + threadIdx.x, f);
-        columns = tile_columns(&f, width);
+        ellipses[threadIdx.x] = ellipse_of(&f);
+        columns = tile_columns(ellipses + threadIdx.x, width);
     }
-    int unused; // The scan's barriers also publish the footprints.
+    int unused; // The scan's barriers also publish the ellipses.
     const int start = op.chunk_pairs[blockIdx.x] + block_exclusive_sum<THREADS>(count, unused);
     int next_pair = __shfl_sync(ALL_LANES, start, 0);
 
@@ -77,10 +77,8 @@ KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
         const int column = slot + __shfl_sync(ALL_LANES, columns.end - slots_end, owner);
         const int owner_splat = __shfl_sync(ALL_LANES, splat, owner);
         Span rows = {0, 0};
-        if (slot < slots) {
-            const Footprint f = load_record(footprints + warp_index() * WARP + owner);
-            rows = tile_rows(&f, column, height);
-        }
+        if (slot < slots)
+            rows = tile_rows(ellipses + warp_index() * WARP + owner, column, height);
         const int pairs_end = next_pair + warp_inclusive_sum(rows.end - rows.first);
         for (int row = rows.first; row < rows.end; row++) {
             op.tile_keys[pairs_end - rows.end + row] = row * CEIL_DIV(width, TILE_WIDTH) + column;

@@ -103,8 +103,7 @@ INLINE Pull pull_of(const Footprint *f, real dx, float width, float height) {
     return pull;
 }
 
-INLINE void add_pixel(ColumnSums *sums, Pull pull, real dl, real weight, real by_power,
-                      const real by_rgb[3], real score_weight) {
+INLINE void add_pixel(ColumnSums *sums, real dl, real weight, real by_power, const real by_rgb[3]) {
     const real moment = by_power * dl;
     sums->plain += by_power;
     sums->dl += moment;
@@ -112,6 +111,9 @@ INLINE void add_pixel(ColumnSums *sums, Pull pull, real dl, real weight, real by
     UNROLL for (int c = 0; c < 3; c++) {
         sums->colour[c] = mul_add(weight, by_rgb[c], sums->colour[c]);
     }
+}
+
+INLINE void add_score(ColumnSums *sums, Pull pull, real dl, real by_power, real score_weight) {
     const real x = mul_add(pull.tilt, dl, pull.across), y = pull.down * dl;
     sums->score =
         mul_add(magnitude(by_power) * score_weight, root(mul_add(x, x, y * y)), sums->score);

@@ -23,7 +23,9 @@ INLINE void run_item(const Operands *op, int first) {
     const float *place = op->parameters + place_of(first, PARAMETER_ROWS);
     const Gaussian g = load_gaussian(place);
     const Projection p = project_gaussian(&g, op->step);
-    const Vec3 colour = colour_towards(place, sightline(&g, op->step).direction);
+    Vec3 colour = {0};
+    if (in_any_lane(p.visible))
+        colour = colour_towards(place, sightline(&g, op->step).direction);
 
     const real per_variance_x = reciprocal(p.variance_x);
     const real level = LOG2_E * p.log_opacity;

@@ -46,7 +46,8 @@ INLINE LaneSums take_sums(const Operands *op, int first) {
 }
 
 // Deals with the SH rows, and returns what the view direction adds to the mean's gradient.
-INLINE Vec3 colour_backward(const Operands *op, int first, Sightline line, Vec3 by_colour) {
+INLINE Vec3 colour_backward(const Operands *op, const Step *step, int first, Sightline line,
+                            Vec3 by_colour) {
     const int64_t place = place_of(first, PARAMETER_ROWS);
     const real by_channel[3] = {by_colour.x, by_colour.y, by_colour.z};
     real basis[HARMONICS], by_basis[HARMONICS];
@@ -55,7 +56,7 @@ INLINE Vec3 colour_backward(const Operands *op, int first, Sightline line, Vec3 
     // In any direction, the squares of the harmonics add up to HARMONICS * SH_0^2.
     float *moments = op->moments + place_of(first, MOMENT_ROWS);
     const real gain =
-        adam_sh_gain(moments, op->step, HARMONICS * SH_0 * SH_0 * dot(by_colour, by_colour));
+        adam_sh_gain(moments, step, HARMONICS * SH_0 * SH_0 * dot(by_colour, by_colour));
 #endif
     UNROLL for (int row = SH; row < PARAMETER_ROWS; row += SH_BATCH) {
         real values[SH_BATCH], gradients[SH_BATCH];
@@ -68,7 +69,7 @@ INLINE Vec3 colour_backward(const Operands *op, int first, Sightline line, Vec3 
                 dot(by_colour, vec3(values[i], values[i + 1], values[i + 2]));
         }
 #if FUSED_ADAM
-        adam_sh(op->parameters + place, moments, op->step, row, gain, values, gradients);
+        adam_sh(op->parameters + place, moments, step, row, gain, values, gradients);
 #else
         UNROLL for (int i = 0; i < SH_BATCH; i++) {
             store_row(op->gradients + place, row + i, gradients[i]);
@@ -139,17 +140,19 @@ INLINE Vec3 jitter(uint32_t seed, int first) {
     return times(uniform(3.4641f / 1024), vec3(v.x - 511.5f, v.y - 511.5f, v.z - 511.5f));
 }
 
-INLINE void keep_statistics(float *statistics, const Projection *p, const Step *step, real score) {
+INLINE void keep_statistics(float *statistics, const Projection *p, const Step *step,
+                            const LaneSums *sums) {
     const real extent = 2.0f * greater(p->half_width * reciprocal(uniform(step->width)),
                                        p->half_height * reciprocal(uniform(step->height)));
     const real old_score = load_row(statistics, SCORE), old_extent = load_row(statistics, EXTENT);
-    store_row(statistics, SCORE, greater(old_score, score));
-    store_row(statistics, EXTENT, greater(old_extent, where(score > 0.0f, extent)));
+    store_row(statistics, SCORE, greater(old_score, sums->score));
+    store_row(statistics, EXTENT, greater(old_extent, where(sums->plain != 0.0f, extent)));
 }
 #endif
 
 INLINE void run_item(const Operands *op, int first) {
-    const Step *step = op->step;
+    const Step copy = *op->step,
+               *step = &copy; // Else each store would make its fields be reloaded.
     const int64_t place = place_of(first, PARAMETER_ROWS);
     const Gaussian g = load_gaussian(op->parameters + place);
     const LaneSums sums = take_sums(op, first);
@@ -158,9 +161,9 @@ INLINE void run_item(const Operands *op, int first) {
     real gradients[SH];
     shape_backward(&g, &p, step, &sums, gradients);
 #if TRAINS
-    keep_statistics(op->statistics + place_of(first, STATISTICS_ROWS), &p, step, sums.score);
+    keep_statistics(op->statistics + place_of(first, STATISTICS_ROWS), &p, step, &sums);
 #endif
-    const Vec3 by_direction = colour_backward(op, first, sightline(&g, step), sums.colour);
+    const Vec3 by_direction = colour_backward(op, step, first, sightline(&g, step), sums.colour);
     gradients[MEANS] += by_direction.x;
     gradients[MEANS + 1] += by_direction.y;
     gradients[MEANS + 2] += by_direction.z;

@@ -39,9 +39,6 @@ INLINE void store_rows(float *place, int row, Vec3 v) {
     store_row(place, row + 2, v.z);
 }
 
-INLINE real clamped(real v, float low, float high) {
-    return lesser(greater(v, uniform(low)), uniform(high));
-}
 INLINE real sigmoid(real logit) { return reciprocal(1.0f + exponential(-logit)); }
 
 typedef struct {
