@@ -51,6 +51,12 @@ _GRANITE = _LLAMA | {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "norm_topk_prob": True,
+}
 _CONFIGS = {
     "llama": ("llama", _LLAMA),
     "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -58,6 +64,8 @@ _CONFIGS = {
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}),
     "granite": ("granite", _GRANITE),
     "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 32}),
+    "qwen3moe": ("qwen3_moe", _LLAMA | _QWEN_EXPERTS),
 }
 KINDS = tuple(_CONFIGS)
 

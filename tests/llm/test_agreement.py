@@ -59,6 +59,13 @@ def test_quantised_kernels_lose_little_beyond_the_weights(tiny, device, cpu, kin
     assert mean_kl(exact, quantised) <= 0.1 * mean_kl(expected, exact)
 
 
+def test_q8_0_keys_and_values_take_half_the_bytes_and_lose_little(tiny, device):
+    artifact, expected = tiny("qwen3", "F32")
+    engines = [start_engine(artifact, device, Limits(kv=kv)) for kv in ("q8_0", "f16")]
+    assert engines[0].plan.kv_bytes / engines[1].plan.kv_bytes == 34 / 64
+    assert mean_kl(expected, chunked_logits(engines[0], TEXT, CHUNKS)) < 1e-3
+
+
 def test_sequences_in_one_step_do_not_see_each_other(tiny, device):
     artifact, expected = tiny("llama", "F32")
     engine = start_engine(artifact, device, Limits(kv="f32"))

@@ -19,4 +19,4 @@ QuantOption = Annotated[
         show_default="Q8_0",
     ),
 ]
-KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16 or f32.")]
+KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16, f32 or q8_0.")]

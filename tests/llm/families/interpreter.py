@@ -43,6 +43,10 @@ def _evaluate(node, inputs, load, token_ids):
             x = x - x.mean(-1, keepdims=True) if node.kind == "layer" else x
             size = np.sqrt((x * x).mean(-1, keepdims=True) + node.epsilon)
             return x / size * load(node.weight) + load(node.bias)
+        case ops.HeadNorm():
+            heads = x.reshape(len(x), -1, node.weight.size)
+            size = np.sqrt((heads * heads).mean(-1, keepdims=True) + node.epsilon)
+            return (heads / size * load(node.weight)).reshape(x.shape)
         case ops.Linear():
             return x @ load(node.matrix).T + load(node.bias)
         case ops.Activation():
@@ -65,6 +69,10 @@ def _evaluate(node, inputs, load, token_ids):
 def _rotary(x, rope, divisors):
     speeds = rope.base ** (-np.arange(0, rope.size, 2) / rope.size) / (rope.scale * divisors)
     turns = np.exp(1j * np.outer(np.arange(len(x)), speeds))
+    if rope.halves:
+        halves = x.reshape(len(x), -1, 2, rope.size // 2)
+        turned = (halves[:, :, 0] + 1j * halves[:, :, 1]) * turns[:, np.newaxis]
+        return np.stack([turned.real, turned.imag], axis=2).reshape(x.shape)
     pairs = x.view(np.complex128).reshape(len(x), -1, rope.size // 2)
     return (pairs * turns[:, np.newaxis]).view(np.float64).reshape(x.shape)
 

@@ -120,9 +120,9 @@ class Sequences:
             rig.upload(self.table),
         )
 
-    def empty_pool(self, heads, dtype):
+    def empty_pool(self, heads):
         """Return NaN in the shape [pages, layers, 2, kv heads, PAGE, size]."""
-        return np.full((self.pages, self.LAYERS, 2, heads.kv, PAGE, heads.size), np.nan, dtype)
+        return np.full((self.pages, self.LAYERS, 2, heads.kv, PAGE, heads.size), np.nan, np.float32)
 
     def slots(self, sequences, positions):
         """Index a pool, to give [tokens, 2, kv heads, size]."""
@@ -130,15 +130,34 @@ class Sequences:
         pages = self.table[sequences, positions // PAGE]
         return pages, self.LAYER, everything, everything, positions % PAGE
 
-    def upload_pool(self, pool, heads):
-        flat = pool.reshape(*pool.shape[:4], -1).copy()
-        if self.rig.backend.transposed_keys:
-            flat[:, :, 0] = pool[:, :, 0].swapaxes(-1, -2).reshape(flat[:, :, 0].shape)
-        return KvLayer(self.rig.upload(flat), self.LAYER, heads)
+    def upload_pool(self, pool, heads, dtype):
+        if dtype != np.uint8:
+            return KvLayer(self.rig.upload(self._flatten(pool.astype(dtype))), self.LAYER, heads)
+        blocks = pool.reshape(*pool.shape[:-1], -1, 32)
+        scales = np.abs(blocks).max(axis=-1) / 127
+        codes = np.nan_to_num(blocks / scales[..., None], nan=-1).round().reshape(pool.shape)
+        parts = (self._flatten(part) for part in (codes.astype(np.int8), scales.astype(np.float16)))
+        stored = np.concatenate([part.view(np.uint8) for part in parts], axis=-1)
+        return KvLayer(self.rig.upload(stored), self.LAYER, heads)
 
     def read_pool(self, kv):
+        """Return the values that a pool stands for, in the shape of `empty_pool`."""
         flat = self.rig.device.read(kv.pool)
-        pool = flat.reshape(*flat.shape[:4], PAGE, -1).copy()
+        if not kv.quantised:
+            return self._unflatten(flat).astype(np.float32)
+        codes, scales = (part.copy() for part in np.split(flat, [PAGE * kv.heads.size], axis=-1))
+        scales = self._unflatten(scales.view(np.float16)).astype(np.float32)
+        return self._unflatten(codes.view(np.int8)) * scales.repeat(32, axis=-1)
+
+    def _flatten(self, pages):
+        flat = pages.reshape(*pages.shape[:4], -1).copy()
         if self.rig.backend.transposed_keys:
-            pool[:, :, 0] = flat[:, :, 0].reshape(*pool[:, :, 0].shape[:3], -1, PAGE).swapaxes(3, 4)
-        return pool
+            flat[:, :, 0] = pages[:, :, 0].swapaxes(-1, -2).reshape(flat[:, :, 0].shape)
+        return flat
+
+    def _unflatten(self, flat):
+        pages = flat.reshape(*flat.shape[:4], PAGE, -1).copy()
+        if self.rig.backend.transposed_keys:
+            keys = flat[:, :, 0]
+            pages[:, :, 0] = keys.reshape(*keys.shape[:3], -1, PAGE).swapaxes(-1, -2)
+        return pages

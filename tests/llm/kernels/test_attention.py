@@ -17,7 +17,7 @@ BATCHES = {
 
 def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0):
     step = Sequences(rig, chunks)
-    pool = step.empty_pool(heads, kv_type)
+    pool = step.empty_pool(heads)
     for sequence, length in enumerate(step.lengths):
         pool[step.slots(sequence, np.arange(length))] = rig.normal(length, 2, heads.kv, heads.size)
     queries = rig.normal(step.count, heads.query, heads.size)
@@ -25,9 +25,11 @@ def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0):
     out = rig.output(step.count, heads.query * heads.size)
     flat = rig.rows(queries.reshape(step.count, -1))
 
-    rig.execute(Attend(step.batch, flat, step.upload_pool(pool, heads), scale, window, out))
+    kv = step.upload_pool(pool, heads, kv_type)
 
-    expected = []
+    rig.execute(Attend(step.batch, flat, kv, scale, window, out))
+
+    pool, expected = step.read_pool(kv), []
     for query, sequence, position in zip(queries, step.sequences, step.positions, strict=True):
         seen = pool[step.slots(sequence, np.arange(position + 1)[-window:])]
         expected.append(reference.attend(query, seen[:, 0], seen[:, 1], scale).ravel())
@@ -41,8 +43,9 @@ def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0):
         (Heads(6, 2, 64), np.float16, 0),
         (Heads(2, 2, 24), np.float32, 0),
         (Heads(8, 1, 128), np.float16, 45),
+        (Heads(4, 2, 96), np.uint8, 0),
     ],
-    ids=["grouped", "f32", "window"],
+    ids=["grouped", "f32", "window", "q8_0"],
 )
 def test_attention(rig, heads, kv_type, window, batch):
     check_attention(rig, heads, kv_type, window, BATCHES[batch])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -149,15 +151,18 @@ def test_product_does_not_hide_a_nan(rig, count):
 
 @pytest.mark.parametrize("chunks", [[(70, 1)], [(29, 37), (0, 1), (64, 2)]], ids=["one", "mixed"])
 @pytest.mark.parametrize(
-    ("formats", "heads", "kind", "kv_type"),
+    ("formats", "heads", "kind", "kv_type", "head_norms"),
     [
-        ((Q4_K, Q4_K, Q6_K), Heads(4, 2, 64), "rms", np.float16),
-        ((F32, F32, F32), Heads(3, 1, 24), "rms", np.float32),
-        ((Q8_0, F16, Q4_0), Heads(2, 2, 16), "layer", np.float16),
+        ((Q4_K, Q4_K, Q6_K), Heads(4, 2, 64), "rms", np.float16, False),
+        ((F32, F32, F32), Heads(3, 1, 24), "rms", np.float32, False),
+        ((Q8_0, F16, Q4_0), Heads(2, 2, 16), "layer", np.float16, False),
+        ((Q4_K, Q4_K, Q6_K), Heads(4, 1, 128), "rms", np.float16, True),
+        ((F32, F32, F32), Heads(3, 1, 48), "rms", np.float32, True),
+        ((F16, F16, F16), Heads(4, 2, 96), "rms", np.uint8, False),
     ],
-    ids=["k-formats", "f32", "no-rotary"],
+    ids=["k-formats", "f32", "no-rotary", "head-norms", "f32-head-norms", "q8_0"],
 )
-def test_qkv_projection(rig, formats, heads, kind, kv_type, chunks):
+def test_qkv_projection(rig, formats, heads, kind, kv_type, head_norms, chunks):
     step = Sequences(rig, chunks)
     norm, normalise = rig.norm(kind, 256)
     parts = [
@@ -166,20 +171,26 @@ def test_qkv_projection(rig, formats, heads, kind, kv_type, chunks):
     ]
     x = rig.normal(step.count, 256)
     q, k, v = (apply(normalise(x)).reshape(step.count, -1, heads.size) for _, apply in parts)
-    turns = None
+    turns, norms = None, None
+    if head_norms:
+        (query_norm, for_query), (key_norm, for_key) = (rig.norm("rms", heads.size) for _ in "qk")
+        norms, q, k = (query_norm, key_norm), for_query(q), for_key(k)
     if kind == "rms":
         values = reference.turns(step.positions, rig.rng.random(heads.size // 2))
         turns = rig.rows(values.astype(np.float32))
         q, k = reference.rotate(q, values), reference.rotate(k, values)
-    kv = step.upload_pool(step.empty_pool(heads, kv_type), heads)
+    kv = step.upload_pool(step.empty_pool(heads), heads, kv_type)
     queries = rig.output(step.count, heads.query * heads.size)
 
     affines = [affine for affine, _ in parts]
-    rig.execute(ProjectQkv(step.batch, rig.rows(x), norm, *affines, turns, kv, queries))
+    rig.execute(ProjectQkv(step.batch, rig.rows(x), norm, *affines, turns, kv, queries, norms))
 
     rig.expect_rows(queries, q.reshape(step.count, -1))
     pool, slots = step.read_pool(kv), step.slots(step.sequences, step.positions)
-    compare("pool", pool[slots], np.stack([k, v], axis=1), rig.tolerance(kv.pool))
+    tolerance = rig.tolerance(kv.pool)
+    if kv.quantised:  # A code is off by up to half a step, and its block has 127 steps.
+        tolerance = replace(tolerance, of_peak=tolerance.of_peak + 1 / 254)
+    compare("pool", pool[slots], np.stack([k, v], axis=1), tolerance)
     pool[slots] = np.nan
     assert np.isnan(pool).all()
 

@@ -10,9 +10,8 @@ from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import GREEDY
 
 DENSE = Shape("dense", 2, 256, (6, 2, 128), 512, 333)
-ROUTED = Shape("routed", 2, 96, (4, 4, 24), 64, 333, tied=True, experts=(5, 2))
+ROUTED = Shape("routed", 2, 96, (4, 4, 32), 64, 333, tied=True, experts=(5, 2))
 TEXT = np.random.default_rng(0).integers(0, 333, 400).tolist()
-LIMITS = Limits(context=512, contexts=8)
 
 
 def logits_by_position(engine, sizes, rng=None):
@@ -39,23 +38,24 @@ def logits_by_position(engine, sizes, rng=None):
 
 
 @pytest.mark.parametrize(
-    ("shape", "quant", "portable"),
+    ("shape", "quant", "kv", "portable"),
     [
-        (DENSE, "Q4_K_M", False),
-        (DENSE, "F16", False),
-        (ROUTED, "Q8_0", False),
-        (ROUTED, "Q5_0", True),
+        (DENSE, "Q4_K_M", "f16", False),
+        (DENSE, "F16", "f32", False),
+        (ROUTED, "Q8_0", "q8_0", False),
+        (ROUTED, "Q5_0", "f16", True),
     ],
     ids=["k-formats", "floats", "experts", "portable"],
 )
-def test_logits_have_the_same_bits(shape, quant, portable):
+def test_logits_have_the_same_bits(shape, quant, kv, portable):
+    limits = Limits(context=512, kv=kv, contexts=8)
     compiler, rng = CCompiler(portable), np.random.default_rng(1)
     with CpuDevice(1, compiler) as device:
-        expected = logits_by_position(random_engine(shape, quant, device, LIMITS), [1] * len(TEXT))
+        expected = logits_by_position(random_engine(shape, quant, device, limits), [1] * len(TEXT))
     assert len({row.tobytes() for row in expected.values()}) == len(TEXT)
     for threads in (2, 5):
         with CpuDevice(threads, compiler) as device:
-            engine = random_engine(shape, quant, device, LIMITS)
+            engine = random_engine(shape, quant, device, limits)
             runs = [logits_by_position(engine, [len(TEXT)])]
             for _ in range(2):
                 sizes = rng.choice([1, 1, 2, 3, 5, 17, 66], len(TEXT))

@@ -145,8 +145,13 @@ INLINE unsigned lane_bits(vi32 mask) {
     return bits;
 }
 
+#if LANES == 1
+INLINE float sum_lanes(vf32 v) { return v[0]; }
+INLINE float max_lanes(vf32 v) { return v[0]; }
+#else
 INLINE float sum_lanes(vf32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 INLINE float max_lanes(vf32 v) { return MAX(MAX(v[0], v[2]), MAX(v[1], v[3])); }
+#endif
 
 #endif
 

@@ -5,6 +5,8 @@
 #if !defined(SIMD_PORTABLE) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define SIMD_AVX2 1
 #define LANES 8
+#elif defined(SIMD_SCALAR) // With SIMD_PORTABLE: the baseline that vectors are measured against.
+#define LANES 1
 #else
 #define LANES 4
 #endif

@@ -6,11 +6,13 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from fucina.llm.compiler.graph import Experts, Linear, Matrix
+from fucina.llm.compiler.graph import Matrix
+from fucina.llm.compiler.stages import ExpertsStage, LookupStage
 from fucina.llm.gguf import Metadata
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model, Options
+from fucina.llm.runtime.placement import weights_of
 from fucina.llm.runtime.sampling import Sampler, Sampling
 
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, seed=0)
@@ -82,14 +84,12 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
 def weight_bytes_per_token(engine: Engine) -> float:
     """Return the bytes of weights that decoding one token reads."""
     total = 0.0
-    for node in engine.graph.nodes:
-        matrices: list[tuple[Matrix, float]] = []
-        if isinstance(node, Linear):
-            matrices = [(node.matrix, 1)]
-        elif isinstance(node, Experts):
-            share = node.used / node.up.experts
-            matrices = [(node.router, 1), (node.gate, share), (node.up, share), (node.down, share)]
-        total += sum(len(engine.placement.spans[matrix]) * share for matrix, share in matrices)
+    for stage in engine.stages:
+        for weight in weights_of(stage):
+            if isinstance(weight, Matrix) and not isinstance(stage, LookupStage):
+                used = stage.experts.used if isinstance(stage, ExpertsStage) else 0
+                share = used / weight.experts if weight.experts else 1
+                total += share * len(engine.placement.spans[weight])
     return total
 
 

@@ -44,8 +44,8 @@ class Shape:
         }
         architecture = "llama"
         if self.experts:
-            architecture, (count, used) = "granitemoe", self.experts
-            settings |= {"expert_count": count, "expert_used_count": used, "logit_scale": 1.0}
+            architecture, (count, used) = "qwen3moe", self.experts
+            settings |= {"expert_count": count, "expert_used_count": used}
         named = {f"{architecture}.{key}": value for key, value in settings.items()}
         return {"general.architecture": architecture, **named}
 
@@ -53,11 +53,7 @@ class Shape:
 SHAPES = {
     "1.7b": Shape("SmolLM2-1.7B", 24, 2048, (32, 32, 64), 8192, 49152, tied=True),
     "8b": Shape("Llama-3.1-8B", 32, 4096, (32, 8, 128), 14336, 128256),
-    "30b-a3b": Shape(
-        "Qwen3-30B-A3B without its query and key norms",
-        *(48, 2048, (32, 4, 128), 768, 151936),
-        experts=(128, 8),
-    ),
+    "30b-a3b": Shape("Qwen3-30B-A3B", 48, 2048, (32, 4, 128), 768, 151936, experts=(128, 8)),
 }
 _MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K}
 
@@ -76,8 +72,8 @@ _SCALES = {
 
 def random_engine(shape: Shape, quant: str, device: Device, limits: Limits) -> Engine:
     graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
-    placement = Placement(graph, choose_formats(graph, quant, shape), backend_for(device))
-    return Engine(graph, placement, _random_weights, limits)
+    formats = choose_formats(graph, quant, shape)
+    return Engine(graph, formats, backend_for(device), _random_weights, limits)
 
 
 def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:

@@ -15,22 +15,27 @@ ActivationName = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Matrix:
-    """`rows` rows of a weight tensor from `first_row` on; the same of each expert, if any."""
+    """`rows` rows of a weight tensor from `first_row` on; the same of each expert, if any.
+
+    With `paired`, the two halves of each run of that many rows are interleaved.
+    """
 
     tensor: str
     rows: int
     columns: int
     first_row: int = 0
     experts: int = 0
+    paired: int = 0
 
 
 @dataclass(frozen=True)
 class Vector:
-    """`size` elements of a one-dimensional weight tensor, from `first` on."""
+    """`size` elements of a one-dimensional weight tensor from `first` on, `paired` as above."""
 
     tensor: str
     size: int
     first: int = 0
+    paired: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,14 @@ class Rope:
     """Rotary positions over whole heads.
 
     Pair i turns by `position * base ** (-2 i / size) / (scale * divisors[i])`. A pair is two
-    neighbouring elements, which is the order in which GGUF files of the Llama kind keep them.
+    neighbouring elements, or with `halves`, element i of each half of the head.
     """
 
     base: float
     size: int
     scale: float = 1.0
     divisors: Vector | None = None
+    halves: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +80,14 @@ class Norm(Node):
     epsilon: float
     weight: Vector
     bias: Vector | None
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorm(Node):
+    """An RMS norm of each head alone. All heads share the weight."""
+
+    epsilon: float
+    weight: Vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +187,9 @@ class GraphBuilder:
         bias = self._vector(f"{name}.bias", x.width)
         return self._add(Norm(x.width, (x,), "layer", epsilon, weight, bias))
 
+    def head_norm(self, x: Node, name: str, size: int, epsilon: float) -> Node:
+        return self._add(HeadNorm(x.width, (x,), epsilon, self._vector(f"{name}.weight", size)))
+
     def linear(self, x: Node, name: str, width: int) -> Node:
         """Multiply by a matrix, and add its bias if the model has one."""
         return self.linear_parts(x, name, [width])[0]
@@ -206,11 +223,13 @@ class GraphBuilder:
     def scale(self, x: Node, factor: float) -> Node:
         return x if factor == 1 else self._add(Scale(x.width, (x,), factor))
 
-    def rope(self, base: float, size: int, scale: float = 1.0, divisors: str = "") -> Rope:
+    def rope(
+        self, base: float, size: int, scale: float = 1.0, divisors: str = "", halves: bool = False
+    ) -> Rope:
         """Describe rotary positions; `divisors` names a tensor that the model may have."""
         _require(size % 2 == 0, f"rotary heads have an odd size, {size}")
         vector = self._vector(f"{divisors}.weight", size // 2) if self.has(divisors) else None
-        return Rope(base, size, scale, vector)
+        return Rope(base, size, scale, vector, halves)
 
     def rotary(self, x: Node, rope: Rope) -> Node:
         return self._add(Rotary(x.width, (x,), rope))

@@ -117,29 +117,57 @@ def fuse_experts(node: Node) -> Node | None:
 
 
 class FuseAttention:
-    """Joins the three products, the rotation and the write to the pool. Layers share turns."""
+    """Joins the three products, the heads' norms, the rotation and the write to the pool."""
 
     def __init__(self) -> None:
-        self._turns: dict[g.Rope, TurnsStage] = {}
+        self._turns: dict[g.Rope, TurnsStage] = {}  # All layers share them.
 
     def __call__(self, node: Node) -> Node | None:
         if not isinstance(node, g.Attention):
             return None
         q, k, v = node.inputs
-        turns: tuple[Node, ...] = ()
+        rope, query_norm, key_norm = None, None, None
         if isinstance(q, g.Rotary) and isinstance(k, g.Rotary) and q.rope == k.rope:
-            turns = (self._turns.setdefault(q.rope, TurnsStage(q.rope.size, (), q.rope)),)
-            q, k = q.inputs[0], k.inputs[0]
+            rope, q, k = q.rope, q.inputs[0], k.inputs[0]
+        if isinstance(q, g.HeadNorm) and isinstance(k, g.HeadNorm) and q.epsilon == k.epsilon:
+            query_norm, key_norm, q, k = q, k, q.inputs[0], k.inputs[0]
         match q, k, v:
             case (
                 ProductStage(bare=True, norm=g.Norm() as norm) as query,
                 ProductStage(bare=True) as key,
                 ProductStage(bare=True) as value,
             ) if _same_input(query, key) and _same_input(query, value):
-                linears = query.linear, key.linear, value.linear
-                qkv = QkvStage(node.width, query.inputs + turns, norm, *linears, node.heads)
+                parts = query.linear, key.linear, value.linear, node.heads, query_norm, key_norm
+                qkv = QkvStage(node.width, query.inputs, norm, *parts)
+                qkv = self._turned(qkv, rope) if rope else qkv
                 return AttendStage(node.width, (qkv,), node.scale, node.window)
         return None
+
+    def _turned(self, qkv: QkvStage, rope: g.Rope) -> QkvStage:
+        turns = self._turns.setdefault(rope, TurnsStage(rope.size, (), rope))
+        qkv = replace(qkv, inputs=(*qkv.inputs, turns))
+        return pair_halves(qkv) if rope.halves else qkv
+
+
+def pair_halves(qkv: QkvStage) -> QkvStage:
+    """Reorder the weights so that rotary partners are neighbours, the one order kernels know.
+
+    Scores do not change, since queries and keys are reordered alike.
+    """
+    size = qkv.heads.size
+    query, key = (
+        replace(
+            linear,
+            matrix=replace(linear.matrix, paired=size),
+            bias=replace(linear.bias, paired=size) if linear.bias else None,
+        )
+        for linear in (qkv.query, qkv.key)
+    )
+    query_norm, key_norm = (
+        replace(norm, weight=replace(norm.weight, paired=size)) if norm else None
+        for norm in (qkv.query_norm, qkv.key_norm)
+    )
+    return replace(qkv, query=query, key=key, query_norm=query_norm, key_norm=key_norm)
 
 
 def _same_input(a: ProductStage, b: ProductStage) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fucina.llm.compiler.graph import (
     ActivationName,
     Experts,
+    HeadNorm,
     Heads,
     Linear,
     Matrix,
@@ -65,6 +66,8 @@ class QkvStage(Stage):
     key: Linear
     value: Linear
     heads: Heads
+    query_norm: HeadNorm | None = None
+    key_norm: HeadNorm | None = None
 
 
 @dataclass(frozen=True, eq=False)

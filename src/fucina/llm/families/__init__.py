@@ -5,7 +5,7 @@ from typing import Any
 
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.compiler.graph import Graph, GraphBuilder
-from fucina.llm.families import config, gpt2, granite, llama
+from fucina.llm.families import config, gpt2, granite, llama, qwen3
 from fucina.llm.families.family import Converted, Tensors
 from fucina.llm.families.fields import MAX_CONTEXT, Fields
 from fucina.llm.families.tensors import Tensor
@@ -20,6 +20,8 @@ MODEL_TYPES = {
     "granitemoe": granite.GRANITE_MOE,
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "qwen3": qwen3.QWEN3,
+    "qwen3_moe": qwen3.QWEN3_MOE,
 }
 """Each `model_type` of config.json, with its family."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fucina.llm.compiler.graph import GraphBuilder, Heads, Node, Rope
 from fucina.llm.families.fields import MAX_BLOCKS, MAX_CONTEXT, Fields
 
-FeedForward = Callable[[GraphBuilder, Fields, Node, str], Node]
+Branch = Callable[[GraphBuilder, Fields, Node, str], Node]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def attention_heads(settings: Fields) -> Heads:
     return Heads(query, settings.count("attention.head_count_kv", query), size)
 
 
-def rope(graph: GraphBuilder, settings: Fields, head_size: int) -> Rope:
+def rope(graph: GraphBuilder, settings: Fields, head_size: int, halves: bool) -> Rope:
     settings.choice("rope.dimension_count", head_size)
     settings.choice("rope.scaling.attn_factor", 1.0)
     settings.ignore("rope.scaling.original_context_length", "rope.scaling.finetuned")
@@ -48,15 +48,27 @@ def rope(graph: GraphBuilder, settings: Fields, head_size: int) -> Rope:
     factors = [name for name in ("rope.scaling.factor", "rope.scale_linear") if settings.get(name)]
     linear = settings.choice("rope.scaling.type", "linear", "none") == "linear"
     scale = settings.number(factors[0]) if linear and factors else 1.0
-    return graph.rope(settings.number("rope.freq_base", 10000.0), head_size, scale, "rope_freqs")
+    base = settings.number("rope.freq_base", 10000.0)
+    return graph.rope(base, head_size, scale, "rope_freqs", halves)
 
 
-def rotary_attention(graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node:
+def rotary_attention(
+    graph: GraphBuilder,
+    settings: Fields,
+    x: Node,
+    block: str,
+    halves: bool = False,
+    head_norms: bool = False,
+) -> Node:
     heads = attention_heads(settings)
-    positions = rope(graph, settings, heads.size)
+    positions = rope(graph, settings, heads.size, halves)
     q = graph.linear(x, f"{block}.attn_q", heads.query * heads.size)
     k = graph.linear(x, f"{block}.attn_k", heads.kv * heads.size)
     v = graph.linear(x, f"{block}.attn_v", heads.kv * heads.size)
+    if head_norms:
+        epsilon = settings.number("attention.layer_norm_rms_epsilon")
+        q = graph.head_norm(q, f"{block}.attn_q_norm", heads.size, epsilon)
+        k = graph.head_norm(k, f"{block}.attn_k_norm", heads.size, epsilon)
     q, k = graph.rotary(q, positions), graph.rotary(k, positions)
     # For these two, as for llama.cpp, zero stands for the usual scale and for no window.
     scale, window = heads.size**-0.5, 0
@@ -82,13 +94,17 @@ def routed_experts(graph: GraphBuilder, settings: Fields, x: Node, block: str) -
 
 
 def decoder(
-    graph: GraphBuilder, settings: Fields, feed_forward: FeedForward, multipliers: Multipliers
+    graph: GraphBuilder,
+    settings: Fields,
+    feed_forward: Branch,
+    multipliers: Multipliers,
+    attention: Branch = rotary_attention,
 ) -> Node:
     """Return the logits of a decoder with rotary attention and an RMS norm before each branch."""
     epsilon = settings.number("attention.layer_norm_rms_epsilon")
     x = graph.scale(embed(graph, settings), multipliers.embedding)
     for block in blocks(settings):
-        for norm, branch in (("attn_norm", rotary_attention), ("ffn_norm", feed_forward)):
+        for norm, branch in (("attn_norm", attention), ("ffn_norm", feed_forward)):
             change = branch(graph, settings, graph.rms_norm(x, f"{block}.{norm}", epsilon), block)
             x = graph.add(x, graph.scale(change, multipliers.residual))
     x = graph.rms_norm(x, "output_norm", epsilon)

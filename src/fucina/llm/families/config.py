@@ -28,10 +28,15 @@ _BOOKKEEPING = re.compile(
 )
 
 
-def convert_decoder(config: Fields, tensors: Tensors, feed_forward: dict[str, Target]) -> Converted:
-    """Convert a decoder with rotary attention and RMS norms, in transformers' usual names."""
+def convert_decoder(
+    config: Fields, tensors: Tensors, own_names: dict[str, Target], default_head_size: int = 0
+) -> Converted:
+    """Convert a decoder with rotary attention and RMS norms, in transformers' usual names.
+
+    `own_names` adds the feed-forward tensors, and replaces any of the others.
+    """
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = config.count("head_dim", width // heads)
+    head_size = config.count("head_dim", default_head_size or width // heads)
     config.choice("hidden_act", "silu", "swish")
     config.choice("is_causal", True)
     rope, derived = _rope(config, head_size)
@@ -59,7 +64,7 @@ def convert_decoder(config: Fields, tensors: Tensors, feed_forward: dict[str, Ta
         "norm": "output_norm",
         "lm_head": "output",
     }
-    renamed = rename(tensors, names | feed_forward, "model.", config.origin)
+    renamed = rename(tensors, names | own_names, "model.", config.origin)
     _check_biases(config, "attention_bias", renamed, r"\.attn_(q|k|v|output)\.weight")
     _check_biases(config, "mlp_bias", renamed, r"\.ffn_(gate|up|down)\.weight")
     return settings | rope, tie_head(config, renamed, default=False) | derived

@@ -43,7 +43,7 @@ def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
     return settings | _multipliers(config), renamed
 
 
-def _logits(feed_forward: blocks.FeedForward, graph: GraphBuilder, settings: Fields) -> Node:
+def _logits(feed_forward: blocks.Branch, graph: GraphBuilder, settings: Fields) -> Node:
     # In Granite's files, llama.cpp takes this key as the switch for rotary positions.
     settings.choice("rope.scaling.finetuned", True)
     multipliers = blocks.Multipliers(

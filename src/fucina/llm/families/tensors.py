@@ -130,6 +130,44 @@ def expert_half(half: int) -> Transform:
     return transform
 
 
+def stack_experts(tensors: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
+    """Join `experts.0.NAME`, `experts.1.NAME` and so on into one tensor, `experts.NAME`."""
+    joined: dict[str, Tensor] = {}
+    groups: dict[tuple[str, str], dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*\.experts\.)([0-9]+)\.(.*)", name):
+            groups.setdefault((match[1], match[3]), {})[match[2]] = tensor
+        else:
+            joined[name] = tensor
+    for (prefix, rest), group in groups.items():
+        model = next(iter(group.values()))
+        for number in map(str, range(len(group))):
+            part = group.get(number)
+            if part is None or (part.shape, part.format) != (model.shape, model.format):
+                raise FormatError(
+                    f"{origin}: the tensor {f'{prefix}{number}.{rest}'!r} is missing, or differs "
+                    "from the other experts' in its shape or type."
+                )
+        if prefix + rest in joined:
+            raise FormatError(f"{origin} has both {prefix + rest!r} and {model.origin!r}.")
+        joined[prefix + rest] = _stacked([group[str(number)] for number in range(len(group))])
+    return joined
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    height = parts[0].rows
+
+    def read(first: int, count: int) -> Rows:
+        pieces, end = [], first + count
+        while first < end:
+            part, row = divmod(first, height)
+            pieces.append(parts[part].read(row, min(height - row, end - first)))
+            first += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    return replace(parts[0], shape=(len(parts), *parts[0].shape), read=read)
+
+
 def _as_it_is(tensor: Tensor) -> Tensor:
     return tensor
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, record_type
 from fucina.llm.compiler.graph import ActivationName, Heads
-from fucina.llm.formats import Format
+from fucina.llm.formats import Q8_0, Format
 
 PAGE = 32
 """Positions in one page of keys and values."""
@@ -73,12 +74,23 @@ class Batch:
 class KvLayer:
     """One layer's part of the pool. Slots that no token has written may hold anything, NaN too.
 
-    A head's page is `[PAGE, size]`, or for keys `[size, PAGE]` if `Backend.transposed_keys`.
+    A head's page is `[PAGE, size]`, of float16 or float32. In a pool of uint8 it is Q8_0: int8
+    codes `[PAGE, size]`, then float16 scales `[PAGE, size / 32]`, each its block's peak over 127.
+    If `Backend.transposed_keys`, each of these arrays is transposed for keys.
     """
 
-    pool: Buffer  # float16 or float32 [pages, layers, 2 (keys, values), kv heads, PAGE * size]
+    pool: Buffer  # [pages, layers, 2 (keys, values), kv heads, head_page_length(size, dtype)]
     layer: int
     heads: Heads
+
+    @property
+    def quantised(self) -> bool:
+        return self.pool.dtype == np.uint8
+
+
+def head_page_length(size: int, dtype: DTypeLike) -> int:
+    """Return the elements of a pool that one head's page takes."""
+    return PAGE * (Q8_0.row_bytes(size) if np.dtype(dtype) == np.uint8 else size)
 
 
 @dataclass(frozen=True)
@@ -122,7 +134,10 @@ class Product:
 
 @dataclass(frozen=True)
 class ProjectQkv:
-    """Three products of `norm(x)`. Queries and keys are turned; keys and values go to the pool."""
+    """Three products of `norm(x)`. Queries and keys are turned; keys and values go to the pool.
+
+    `head_norms` are RMS norms, with one epsilon, of each query and key head before it is turned.
+    """
 
     batch: Batch
     x: Buffer
@@ -133,6 +148,7 @@ class ProjectQkv:
     turns: Buffer | None
     kv: KvLayer
     queries: Buffer
+    head_norms: tuple[Normalisation, Normalisation] | None = None
 
 
 @dataclass(frozen=True)

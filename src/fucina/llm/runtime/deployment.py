@@ -6,6 +6,7 @@ The binding names all that the bytes depend on; a file with any other is stale, 
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -71,9 +72,9 @@ def _build(path: Path, artifact: GgufFile, placement: Placement, binding: bytes)
         weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
         rows = artifact.read_rows(weight.tensor, piece.first_row, piece.rows)
         if isinstance(weight, Matrix):
-            return piece.offset, placement.backend.pack(weight_format, rows)
+            return piece.offset, placement.backend.pack(weight_format, _pair(rows, weight.paired))
         values = rounding.decode(rows, weight_format).ravel()
-        return piece.offset, values[weight.first : weight.first + weight.size]
+        return piece.offset, _pair(values[weight.first : weight.first + weight.size], weight.paired)
 
     with (
         atomic_write(path) as file,
@@ -90,13 +91,21 @@ def _build(path: Path, artifact: GgufFile, placement: Placement, binding: bytes)
         file.write(binding + len(binding).to_bytes(8, "little"))
 
 
+def _pair(rows: Array, run: int) -> Array:
+    """Interleave the two halves of each run of rows. A run of 0 leaves them as they are."""
+    if not run:
+        return rows
+    return rows.reshape(-1, 2, run // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
 def _pieces(placement: Placement) -> Iterator[_Piece]:
     for weight, span in placement.spans.items():
         if isinstance(weight, Vector):
             yield _Piece(weight, 0, 1, span.start)
             continue
         weight_format, offset = placement.formats[weight.tensor], span.start
-        step = round_up(max(1, _PIECE_WEIGHTS // weight.columns), PACK_ROWS)
+        grain = math.lcm(PACK_ROWS, weight.paired or 1)
+        step = round_up(max(1, _PIECE_WEIGHTS // weight.columns), grain)
         for expert in range(max(weight.experts, 1)):
             for done in range(0, weight.rows, step):
                 rows = min(step, weight.rows - done)

@@ -11,6 +11,8 @@ from fucina.device.buffer import Array
 from fucina.errors import CapacityError, NumericalError
 from fucina.llm.compiler.graph import Graph, Rope
 from fucina.llm.compiler.passes import fuse
+from fucina.llm.formats import Format
+from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import NOT_FINITE
 from fucina.llm.runtime.memory import Limits, output_buckets, plan_memory, resident_buffers
 from fucina.llm.runtime.pages import PageBook, Sequence
@@ -44,23 +46,24 @@ class Engine:
     def __init__(
         self,
         graph: Graph,
-        placement: Placement,
+        formats: abc.Mapping[str, Format],
+        backend: Backend,
         load_weights: abc.Callable[[Placement], Buffer],
         limits: Limits,
     ) -> None:
-        self.device = device = placement.backend.device
-        self.graph, self.placement = graph, placement
+        self.device = device = backend.device
         self.vocabulary = graph.vocabulary
-        self._stages = fuse(graph)
-        self._buckets = placement.backend.buckets
-        self._output_buckets = output_buckets(placement.backend)
+        self.stages = fuse(graph)
+        self.placement = placement = Placement(self.stages, formats, backend)
+        self._buckets = backend.buckets
+        self._output_buckets = output_buckets(backend)
         self.max_tokens, self.max_outputs = self._buckets[-1], self._output_buckets[-1]
 
-        self.plan = plan = plan_memory(self._stages, placement, limits, graph.context)
+        self.plan = plan = plan_memory(self.stages, placement, limits, graph.context)
         self.pages = PageBook(plan.pool_shape[0], plan.sequences)
         weights = load_weights(placement)
         self._resident = resident_buffers(
-            self._stages, plan, weights, device.allocate, device.reserve
+            self.stages, plan, weights, device.allocate, device.reserve
         )
         for rope, buffer in self._resident.frequencies.items():
             device.write(buffer, self._frequencies(rope))
@@ -130,7 +133,7 @@ class Engine:
             self._output_buckets[bisect_left(self._output_buckets, outputs)],
         )
         if size not in self._recordings:
-            step = Step(self._stages, self.placement, self._resident, self._scratch, size)
+            step = Step(self.stages, self.placement, self._resident, self._scratch, size)
             program = self.device.record(step.launches)
             self._recordings[size] = _Recording(step, program, np.zeros((), step.inputs.dtype))
         return self._recordings[size]

@@ -14,7 +14,6 @@ from fucina.llm.runtime.deployment import deploy
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model
-from fucina.llm.runtime.placement import Placement
 from fucina.llm.sources import SourceName
 from fucina.progress import log
 
@@ -55,12 +54,11 @@ def admit_artifact(source: SourceName, quant: str | None, device: Device) -> Ggu
 def start_engine(artifact: GgufFile, device: Device, limits: Limits) -> Engine:
     graph = build_graph(artifact.metadata, artifact.tensors, str(artifact.path))
     formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
-    placement = Placement(graph, formats, backend_for(device))
-    engine = Engine(graph, placement, partial(deploy, artifact), limits)
+    engine = Engine(graph, formats, backend_for(device), partial(deploy, artifact), limits)
     log.info(
         "Model: %s, %s; context: %s tokens",
         quant_of(artifact.metadata, artifact.tensors),
-        format_bytes(placement.size),
+        format_bytes(engine.placement.size),
         f"{engine.plan.context:,}",
     )
     return engine

@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from fucina.device import Buffer
 from fucina.device.buffer import Shape, ceil_div
 from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
-from fucina.llm.compiler.stages import Stage, TurnsStage
+from fucina.llm.compiler.stages import QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
-from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
+from fucina.llm.kernels.operations import ADJUSTMENT, PAGE, head_page_length
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.step import Resident, Step, kv_stages
 
-KV_TYPES: dict[str, np.dtype[Any]] = {"f16": np.dtype(np.float16), "f32": np.dtype(np.float32)}
+KV_TYPES: dict[str, type[np.generic]] = {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}
 MAX_HEAD_SIZE = 256
 MAX_OUTPUTS = 128
 """No step gives more rows of logits: each is as long as the vocabulary."""
@@ -35,8 +35,6 @@ class Limits:
     contexts: int = 1
 
     def __post_init__(self) -> None:
-        if self.kv == "q8_0":
-            raise UnsupportedError("This release keeps keys and values as f16 or f32, not q8_0.")
         if not isinstance(self.kv, str) or self.kv not in KV_TYPES:
             raise InputError(f"kv must be one of {', '.join(KV_TYPES)}, not {self.kv!r}.")
         if self.context is not None and not (type(self.context) is int and self.context > 0):
@@ -73,14 +71,9 @@ def plan_memory(
             f"A context of {limits.context:,} tokens is more than this model's {longest:,}."
         )
     layers = kv_stages(stages)
-    heads = layers[0].heads
-    if heads.size % 8 or heads.size > MAX_HEAD_SIZE:
-        raise UnsupportedError(
-            f"This model has attention heads of {heads.size} elements. The kernels take "
-            f"multiples of 8, up to {MAX_HEAD_SIZE}."
-        )
-    page_shape = (len(layers), 2, heads.kv, PAGE * heads.size)
-    kv_type = KV_TYPES[limits.kv]
+    heads, kv_type = layers[0].heads, np.dtype(KV_TYPES[limits.kv])
+    _check_head_size(layers[0], limits.kv)
+    page_shape = (len(layers), 2, heads.kv, head_page_length(heads.size, kv_type))
     bytes_per_page = limits.contexts * math.prod(page_shape) * kv_type.itemsize
 
     def plan(context: int, scratch_bytes: int) -> MemoryPlan:
@@ -104,6 +97,16 @@ def plan_memory(
             f"but the device has {format_bytes(free)} free. Use {mend}."
         )
     return chosen
+
+
+def _check_head_size(layer: QkvStage, kv: str) -> None:
+    size = layer.heads.size
+    step = 32 if kv == "q8_0" else 16 if layer.query_norm else 8
+    if size % step or size > MAX_HEAD_SIZE:
+        raise UnsupportedError(
+            f"This model has attention heads of {size} elements. With {kv} keys and values, its "
+            f"kernels take multiples of {step}, up to {MAX_HEAD_SIZE}."
+        )
 
 
 def resident_buffers(

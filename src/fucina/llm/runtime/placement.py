@@ -1,13 +1,14 @@
 """Where each of a model's weights lies in the one buffer that holds them all."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 
 import numpy as np
 
 from fucina.device import Buffer
 from fucina.device.buffer import ALIGNMENT, round_up
-from fucina.llm.compiler.graph import Graph, Matrix, Rope, Vector
+from fucina.llm.compiler.graph import Matrix, Vector
+from fucina.llm.compiler.stages import Stage
 from fucina.llm.formats import Format
 from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import Weights
@@ -16,12 +17,14 @@ from fucina.llm.kernels.operations import Weights
 class Placement:
     """Matrices are packed and vectors are float32, in order of use. A tied matrix is there once."""
 
-    def __init__(self, graph: Graph, formats: Mapping[str, Format], backend: Backend) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], formats: Mapping[str, Format], backend: Backend
+    ) -> None:
         self.formats = formats
         self.backend = backend
         self.spans: dict[Matrix | Vector, range] = {}
         self.size = 0
-        for weight in dict.fromkeys(_weights_of(graph)):
+        for weight in dict.fromkeys(weight for stage in stages for weight in weights_of(stage)):
             self.spans[weight] = range(self.size, self.size + self._bytes(weight))
             self.size = round_up(self.spans[weight].stop, ALIGNMENT)
 
@@ -42,10 +45,10 @@ class Placement:
         return max(weight.experts, 1) * one
 
 
-def _weights_of(graph: Graph) -> Iterator[Matrix | Vector]:
-    for node in graph.nodes:
-        for field in fields(node):
-            value = getattr(node, field.name)
-            weight = value.divisors if isinstance(value, Rope) else value
-            if isinstance(weight, Matrix | Vector):
-                yield weight
+def weights_of(part: object) -> Iterator[Matrix | Vector]:
+    """Yield the weights in a stage's fields, at any depth. Its inputs, a tuple, are passed over."""
+    if isinstance(part, Matrix | Vector):
+        yield part
+    elif is_dataclass(part):
+        for value in vars(part).values():
+            yield from weights_of(value)

@@ -105,6 +105,7 @@ class Step:
                     turns=inputs[1] if len(inputs) > 1 else None,
                     kv=self._kv(stage),
                     queries=out,
+                    head_norms=self._head_norms(stage),
                 )
             case s.AttendStage(inputs=[s.QkvStage() as qkv]):
                 return ops.Attend(batch, inputs[0], self._kv(qkv), stage.scale, stage.window, out)
@@ -173,6 +174,15 @@ class Step:
     def _norm(self, norm: Norm) -> ops.Normalisation:
         bias = self._vector(norm.bias) if norm.bias else None
         return ops.Normalisation(norm.kind, norm.epsilon, self._vector(norm.weight), bias)
+
+    def _head_norms(self, stage: s.QkvStage) -> tuple[ops.Normalisation, ops.Normalisation] | None:
+        if stage.query_norm is None or stage.key_norm is None:
+            return None
+        query, key = (
+            ops.Normalisation("rms", norm.epsilon, self._vector(norm.weight))
+            for norm in (stage.query_norm, stage.key_norm)
+        )
+        return query, key
 
 
 def kv_stages(stages: Sequence[s.Stage]) -> list[s.QkvStage]:

@@ -12,7 +12,6 @@ enum {
     GROUP = HEADS / KV_HEADS,
     SEGMENT_PAGES = SEGMENT / PAGE,
     RUN_TOKENS = CEIL_DIV(48, GROUP),
-    ELEMENT = sizeof(KV) == sizeof(half) ? F16 : F32,
 };
 
 // A softmax over some positions, not yet divided by its total. Its total is 0 if it has none.
@@ -55,6 +54,33 @@ INLINE void weigh(float *scores, int from, int to, int first, int last, Partial 
     partial->total = sum_lanes(totals);
 }
 
+// Points `tile` at a page, from which `ahead` is fetched. A quantised page is widened into
+// `floats`.
+INLINE Tile with_page(Tile tile, int part, const uint8_t *page, const uint8_t *ahead,
+                      float *floats) {
+    tile.element = sizeof(KV) == sizeof(half) ? F16 : F32;
+    tile.b = QUANTISED_KV ? (const uint8_t *)floats : page;
+    tile.b_stride = part == KEYS ? PAGE : SIZE;
+    tile.ahead = QUANTISED_KV ? 0 : ahead - page;
+    if (!QUANTISED_KV)
+        return tile;
+    const half *scales = (const half *)(page + PAGE * SIZE);
+    for (int i = 0; i < PAGE * BLOCKS; i += CACHE_LINE / sizeof(half))
+        __builtin_prefetch(ahead + PAGE * SIZE + i * sizeof(half));
+    // A run of codes is one element of every position's key, or one block of a position's value.
+    _Static_assert(PAGE == KV_BLOCK, "runs of keys and of values are alike");
+    for (unsigned run = 0; run < PAGE * BLOCKS; run++) {
+        __builtin_prefetch(ahead + run * KV_BLOCK);
+        UNROLL for (int i = 0; i < KV_BLOCK; i += LANES) {
+            const vf32 scale = part == KEYS ? load_f16(scales + run / KV_BLOCK * PAGE + i)
+                                            : splat_f32(half_to_float(scales[run]));
+            const int at = run * KV_BLOCK + i;
+            store_f32(floats + at, scale * to_f32(load_i8(page + at)));
+        }
+    }
+    return tile;
+}
+
 // Attends from `rows` (at most TILE_ROWS) rows of a run, `row` and on, over one segment.
 static void attend_tile(const Operands *op, Run run, int row, int rows, int segment,
                         Partial *partials) {
@@ -74,7 +100,7 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
     }
 
     _Alignas(CACHE_LINE) float queries[TILE_ROWS][SIZE], scores[TILE_ROWS][SEGMENT];
-    _Alignas(CACHE_LINE) float mixed[TILE_ROWS][SIZE];
+    _Alignas(CACHE_LINE) float mixed[TILE_ROWS][SIZE], floats[QUANTISED_KV ? PAGE * SIZE : 1];
     for (int r = 0; r < rows; r++) {
         for (int i = 0; i < SIZE; i += LANES) {
             store_f32(queries[r] + i, load_f32(op->queries + row_offset(run, row + r) + i));
@@ -84,16 +110,14 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
             store_f32(scores[r] + p, splat_f32(0));
     }
     for (int i = 0; i < pages; i++) {
-        const Tile tile = {.a = queries[0],
-                           .a_stride = SIZE,
-                           .b = keys[i],
-                           .b_stride = PAGE,
-                           .element = (Element)ELEMENT,
-                           .c = scores[0] + from + i * PAGE,
-                           .c_stride = SEGMENT,
-                           .depth = SIZE,
-                           .ahead = values[i] - keys[i]};
-        multiply_rows(tile, rows, PAGE);
+        const Tile tile = {
+            .a = queries[0],
+            .a_stride = SIZE,
+            .c = scores[0] + from + i * PAGE,
+            .c_stride = SEGMENT,
+            .depth = SIZE,
+        };
+        multiply_rows(with_page(tile, KEYS, keys[i], values[i], floats), rows, PAGE);
     }
     for (int r = 0; r < rows; r++) {
         const int own = position + (row + r) / GROUP;
@@ -101,16 +125,14 @@ static void attend_tile(const Operands *op, Run run, int row, int rows, int segm
               &partials[r]);
     }
     for (int i = 0; i < pages; i++) {
-        const Tile tile = {.a = scores[0] + from + i * PAGE,
-                           .a_stride = SEGMENT,
-                           .b = values[i],
-                           .b_stride = SIZE,
-                           .element = (Element)ELEMENT,
-                           .c = mixed[0],
-                           .c_stride = SIZE,
-                           .depth = MIN(PAGE, end - from - i * PAGE), // Later slots are unwritten.
-                           .ahead = next_keys[i] - values[i]};
-        multiply_rows(tile, rows, SIZE);
+        const Tile tile = {
+            .a = scores[0] + from + i * PAGE,
+            .a_stride = SEGMENT,
+            .c = mixed[0],
+            .c_stride = SIZE,
+            .depth = MIN(PAGE, end - from - i * PAGE), // Later slots are unwritten.
+        };
+        multiply_rows(with_page(tile, VALUES, values[i], next_keys[i], floats), rows, SIZE);
     }
     for (int r = 0; r < rows; r++)
         memcpy(partials[r].mixed, mixed[r], sizeof mixed[r]);

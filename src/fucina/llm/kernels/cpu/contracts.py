@@ -20,7 +20,7 @@ _PAGES = (
     reads("sequences", i32, ("capacity",)),
     reads("page_table", i32, ("table_rows", "table_width")),
 )
-_POOL_SHAPE = ("pages", "layers", 2, "KV_HEADS", "PAGE * SIZE")
+_POOL_SHAPE = ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE")
 _INPUTS = (
     reads("norm_weight", f32, ("COLUMNS",), when="NORM"),
     reads("norm_bias", f32, ("COLUMNS",), when="NORM == 2"),
@@ -66,6 +66,8 @@ def _project_qkv(tolerance: Tolerance) -> Contract:
             reads("key_bias", f32, ("KV_HEADS * SIZE",), when="KEY_BIASED"),
             reads("value_bias", f32, ("KV_HEADS * SIZE",), when="VALUE_BIASED"),
             reads("turns", f32, ("capacity", "SIZE"), when="ROTARY"),
+            reads("query_norm", f32, ("SIZE",), when="HEAD_NORMS"),
+            reads("key_norm", f32, ("SIZE",), when="HEAD_NORMS"),
             writes("queries", f32, ("capacity", "HEADS * SIZE"), tolerance=tolerance),
             updates("pool", "KV", _POOL_SHAPE, tolerance=stored),
         ),

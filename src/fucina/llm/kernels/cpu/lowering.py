@@ -149,11 +149,15 @@ class CpuBackend(Backend):
             constants[f"{name}_BYTES"] = _packed_size(part.weights)
             constants[f"{name}_BIASED"] = part.bias is not None
             buffers |= {name.lower(): part.weights.data, f"{name.lower()}_bias": part.bias}
+        if op.head_norms:
+            buffers |= {"query_norm": op.head_norms[0].weight, "key_norm": op.head_norms[1].weight}
         kernel = self._kernel(
             contracts.PROJECT_QKV[bool(constants["ROUNDED_INPUT"])],
             **constants,
             **_head_constants(op.kv),
             ROTARY=op.turns is not None,
+            HEAD_NORMS=op.head_norms is not None,
+            HEAD_EPSILON=float(op.head_norms[0].epsilon) if op.head_norms else 0.0,
         )
         return kernel.bind(
             **buffers, **_paging(op.batch, op.kv), x=op.x, turns=op.turns, queries=op.queries
@@ -271,7 +275,8 @@ def _inputs(
 def _head_constants(kv: ops.KvLayer) -> dict[str, Constant]:
     heads = kv.heads
     sizes = {"HEADS": heads.query, "KV_HEADS": heads.kv, "SIZE": heads.size, "PAGE": ops.PAGE}
-    return {**sizes, "KV": kv.pool.dtype}
+    length = ops.head_page_length(heads.size, kv.pool.dtype)
+    return {**sizes, "KV": kv.pool.dtype, "QUANTISED_KV": kv.quantised, "HEAD_PAGE": length}
 
 
 def _paging(batch: ops.Batch, kv: ops.KvLayer) -> dict[str, Buffer | int]:

@@ -10,6 +10,7 @@
 enum {
     TILE_TOKENS = 8 / VECTORS,
     CHUNK_SLICES = 16,     // Unpacked at a time: with the sums, they stay in the first-level cache.
+    FLOAT_CHUNK = 128,     // Columns summed apart: one long chain would gather more rounding error.
     PREFETCH_BYTES = 2048, // About what memory delivers to a core during one access's latency.
 };
 
@@ -149,16 +150,21 @@ INLINE void multiply_as(Layout layout, int layout_index, const uint8_t *panel, I
         multiply_many(layout, layout_index, panel, inputs.slices, count, sums);
         return;
     }
-    const Tile tile = {.a = inputs.values,
-                       .a_stride = COLUMNS,
-                       .b = panel,
-                       .b_stride = PANEL,
-                       .element = layout.element,
-                       .c = sums[0],
-                       .c_stride = PANEL,
-                       .depth = COLUMNS,
-                       .ahead = PREFETCH_BYTES};
-    multiply_rows(tile, count, PANEL);
+    for (int first = 0; first < COLUMNS; first += FLOAT_CHUNK) {
+        const Tile tile = {
+            .a = inputs.values + first,
+            .a_stride = COLUMNS,
+            .b = panel + first * PANEL * element_bytes(layout.element),
+            .b_stride = PANEL,
+            .element = layout.element,
+            .c = sums[0],
+            .c_stride = PANEL,
+            .depth = MIN(FLOAT_CHUNK, COLUMNS - first),
+            .ahead =
+                count == 1 ? PREFETCH_BYTES : FLOAT_CHUNK * PANEL * element_bytes(layout.element),
+        };
+        multiply_rows(tile, count, PANEL);
+    }
 }
 
 // A matrix, with the number of its layout.

@@ -5,7 +5,7 @@
 
 typedef enum { F32, F16, BF16 } Element;
 
-enum { TILE_ROWS = 6, TILE_REGISTERS = 12 };
+enum { TILE_ROWS = 6, TILE_VECTORS = 4 };
 
 INLINE int element_bytes(Element element) { return element == F32 ? 4 : 2; }
 
@@ -26,22 +26,17 @@ typedef struct {
     ptrdiff_t ahead; // Bytes from each part of b to the memory that is fetched meanwhile.
 } Tile;
 
-// Every sum runs in order of k, one fused multiply-add a term, so its bits do not depend on the
-// tile's shape. `rows` and `vectors` (of n) must be constants.
+// Every sum starts at zero and runs in order of k, one fused multiply-add a term, so its bits do
+// not depend on the tile's shape. `rows` and `vectors` (of n) must be constants.
 INLINE void multiply_tile(Tile tile, int rows, int vectors) {
     const int vector_bytes = LANES * element_bytes(tile.element);
-    vf32 sums[TILE_ROWS][TILE_REGISTERS];
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int v = 0; v < vectors; v++) {
-            sums[r][v] = load_f32(tile.c + r * tile.c_stride + v * LANES);
-        }
-    }
+    vf32 sums[TILE_ROWS][TILE_VECTORS] = {0};
     for (int k = 0; k < tile.depth; k++) {
         const uint8_t *b = tile.b + k * tile.b_stride * element_bytes(tile.element);
         UNROLL for (int line = 0; line < vectors * vector_bytes; line += CACHE_LINE) {
             __builtin_prefetch(b + line + tile.ahead);
         }
-        vf32 terms[TILE_REGISTERS];
+        vf32 terms[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) {
             terms[v] = load_elements(tile.element, b + v * vector_bytes);
         }
@@ -54,14 +49,15 @@ INLINE void multiply_tile(Tile tile, int rows, int vectors) {
     }
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int v = 0; v < vectors; v++) {
-            store_f32(tile.c + r * tile.c_stride + v * LANES, sums[r][v]);
+            float *c = tile.c + r * tile.c_stride + v * LANES;
+            store_f32(c, load_f32(c) + sums[r][v]);
         }
     }
 }
 
 // Covers `width` columns, a constant multiple of LANES, with tiles of `rows` rows.
 INLINE void multiply_strip(Tile tile, int rows, int width) {
-    const int vectors = rows <= 2 ? 4 : 2;
+    const int vectors = rows <= 2 ? TILE_VECTORS : TILE_VECTORS / 2;
     for (int done = 0; done + vectors * LANES <= width; done += vectors * LANES) {
         multiply_tile(tile, rows, vectors);
         tile.b += vectors * LANES * element_bytes(tile.element);
