@@ -1,1 +1,8 @@
-"""Train, draw and store 3D Gaussian splats."""
+"""Train, draw and load 3D Gaussian splats."""
+
+from fucina.splat.formats import load
+from fucina.splat.renderer import Frame, rasterize
+from fucina.splat.splats import Splats
+from fucina.splat.training.run import train
+
+__all__ = ["Frame", "Splats", "load", "rasterize", "train"]

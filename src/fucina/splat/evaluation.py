@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fucina.splat.kernels.layout import STEP
 from fucina.splat.kernels.pipeline import Canvas
 from fucina.splat.renderer import Renderer
 from fucina.splat.scenes import View
+from fucina.splat.scenes.images import write_png
 from fucina.splat.splats import Splats
 from fucina.splat.training.targets import as_planes, read_views
 
@@ -56,6 +58,27 @@ def render_views(device: Device, splats: Splats, views: Sequence[View]) -> Itera
         for view in views:
             yield renderer.render(view.camera)
             advance(1)
+
+
+def write_renders(
+    device: Device,
+    splats: Splats,
+    views: Sequence[View],
+    folder: Path,
+    background: str,
+    overwrite: bool,
+) -> list[Path]:
+    """Write a PNG for each view, named as its photograph is, and numbered where names repeat."""
+    level = background_level(background)
+    stems = [view.path.stem for view in views]
+    if len({stem.casefold() for stem in stems}) < len(stems):
+        stems = [f"{index:05}_{stem}" for index, stem in enumerate(stems)]
+    paths = [folder / f"{stem}.png" for stem in stems]
+    if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
+        raise InputError(f"{taken} exists. Choose another folder, or use --overwrite.")
+    for path, image in zip(paths, render_views(device, splats, views), strict=True):
+        write_png(path, over_background(image, level))
+    return paths
 
 
 def evaluate(device: Device, splats: Splats, views: Sequence[View], background: str) -> Scores:

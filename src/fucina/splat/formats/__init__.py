@@ -7,7 +7,9 @@ from fucina.errors import UnsupportedError
 from fucina.splat.formats.ply import read_ply, write_ply
 from fucina.splat.splats import Splats
 
-__all__ = ["load", "write_ply"]
+__all__ = ["RESULT_NAME", "load", "write_ply"]
+
+RESULT_NAME = "splats.ply"
 
 _OTHER_FORMATS = (".splat", ".spz", ".sog", ".ksplat")
 
@@ -16,7 +18,7 @@ def load(path: str | os.PathLike[str]) -> Splats:
     """Read a `.ply` in Inria's layout, or the `splats.ply` of a folder that training wrote."""
     file = Path(path)
     if file.is_dir():
-        file /= "splats.ply"
+        file /= RESULT_NAME
     if file.suffix.lower() in _OTHER_FORMATS:
         raise UnsupportedError(f"{file} is a {file.suffix} file. Convert it to .ply first.")
     return read_ply(file)

@@ -19,9 +19,10 @@ HOLD_OUT_EVERY = 8
 
 
 def load_scene(
-    path: str | os.PathLike[str], max_resolution: int = MAX_RESOLUTION, hold_out: bool = False
+    path: str | os.PathLike[str], max_resolution: int | None = None, hold_out: bool = False
 ) -> Scene:
     """With `hold_out`, a scene that has no split gives every 8th view to `test`."""
+    max_resolution = MAX_RESOLUTION if max_resolution is None else max_resolution
     if not isinstance(max_resolution, int) or max_resolution < 1:
         raise InputError(f"max_resolution must be a positive whole number, not {max_resolution!r}.")
     scene = _read(Path(path))

@@ -38,7 +38,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One recipe for every scene. Pairs are values at the start and at the end of a run."""
+    """One recipe for every scene."""
 
     random_splats: int = 30_000
     """How many a scene without points starts from."""
@@ -46,18 +46,21 @@ class Recipe:
 
     ssim_weight: float = 0.2
     alpha_weight: float = 0.1
-    background_range: float = 0.1
+    background_range: float = 1.0
     """Each step's background is a random colour between black and this grey."""
 
-    mean_rate: tuple[float, float] = (2e-5, 2e-7)
+    mean_rate: float = 2e-5
     """In units of the scene's size."""
-    scale_rate: tuple[float, float] = (5e-3, 5e-3)
-    quat_rate: tuple[float, float] = (2e-3, 2e-3)
-    opacity_rate: tuple[float, float] = (0.012, 0.012)
-    colour_rate: tuple[float, float] = (2e-3, 2e-3)
-    harmonics_rate: tuple[float, float] = (2e-4, 2e-4)
+    last_mean_rate: float = 2e-7
+    scale_rate: float = 5e-3
+    quat_rate: float = 2e-3
+    opacity_rate: float = 0.012
+    colour_rate: float = 2e-3
+    harmonics_rate: float = 2e-4
     haste: float = 0.5
     """A run shorter than the full one starts at rates higher by their ratio to this power."""
+    cooldown: float = 0.3
+    """Over this last share of a run, all rates but the means' fall in a line to nothing."""
     noise: float = 50.0
     """How far a transparent splat is shaken in a step, in units of the means' rate."""
 
@@ -130,10 +133,12 @@ class Schedule:
         progress = steps / self.settings.steps
         plan["scores"] = progress < recipe.grow_until
         haste = min(max(FULL_RUN / self.settings.steps, 1), 100) ** recipe.haste
-        for name in ("mean", "scale", "quat", "opacity", "colour", "harmonics"):
-            start, finish = getattr(recipe, f"{name}_rate")
-            plan[f"{name}_rate"] = (haste * start) ** (1 - progress) * finish**progress
-        plan["mean_rate"] *= self.scene_size
+        hurry = haste ** (1 - progress)
+        slowing = (recipe.last_mean_rate / recipe.mean_rate) ** progress
+        plan["mean_rate"] = recipe.mean_rate * self.scene_size * hurry * slowing
+        cooling = np.minimum((1 - progress) / recipe.cooldown, 1)
+        for name in ("scale_rate", "quat_rate", "opacity_rate", "colour_rate", "harmonics_rate"):
+            plan[name] = getattr(recipe, name) * hurry * cooling
         plan["noise"] = recipe.noise * plan["mean_rate"]
         plan["unbias_first"] = 1 / (1 - 0.9 ** (steps + 1))
         plan["unbias_second"] = 1 / (1 - 0.999 ** (steps + 1))

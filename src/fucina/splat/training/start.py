@@ -102,14 +102,14 @@ def _along_rays(
 def _within_silhouettes(
     positions: Array, cameras: Sequence[Camera], pictures: Sequence[Array]
 ) -> Array:
-    """Return the points that no view sees through, and that a fair share of the views frame."""
+    """Return the points that no view sees through, leaving out those that few views frame."""
     kept, framings = np.arange(len(positions)), np.zeros(len(positions))
     for camera, picture in zip(cameras, pictures, strict=True):
         pixels, framed = camera.project(positions[kept])
         columns, rows = np.where(framed[:, None], pixels, 0).astype(int).T
         framings[kept] += framed
         kept = kept[~framed | (picture[rows, columns, 3] > 0)]
-    return kept[framings[kept] >= len(cameras) / 4]
+    return kept[framings[kept] >= 0.6 * framings[kept].max(initial=0)]
 
 
 def _morton_order(positions: Array) -> Array:

@@ -1,0 +1,39 @@
+"""The whole job on a scene that needs no download: trace it, train, score and compare."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fucina.device import open_device
+from fucina.splat.evaluation import Scores, evaluate, over_background, premultiply, render_views
+from fucina.splat.formats import load
+from fucina.splat.scenes import load_scene
+from fucina.splat.scenes.images import read_pixels, write_png
+from fucina.splat.tracer import write_scene
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.run import check_output, train
+
+
+def run_demo(
+    folder: Path, steps: int, overwrite: bool, device: str, threads: int | None
+) -> tuple[Path, Scores]:
+    """Return the picture of truth beside result, and the scores on unseen views."""
+    settings = Settings(steps)
+    check_output(folder, resume=False, overwrite=overwrite)
+    scene, picture = folder / "demo-scene", folder / "demo.png"
+    with open_device(device, threads) as opened:
+        write_scene(scene)
+        train(
+            scene,
+            folder,
+            steps=settings.steps,
+            overwrite=True,
+            device=opened.backend,
+            threads=threads,
+        )
+        splats, views = load(folder), load_scene(scene).views("test")
+        shown = views[len(views) // 3]
+        truth = premultiply(read_pixels(shown, shown.camera.width, shown.camera.height))
+        (ours,) = render_views(opened, splats, [shown])
+        write_png(picture, over_background(np.hstack([truth, ours]), 1.0))
+        return picture, evaluate(opened, splats, views, "white")

@@ -1,0 +1,182 @@
+"""A whole run: from a scene on disk to a `.ply`, with progress and checkpoints."""
+
+import hashlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fucina.device import open_device
+from fucina.errors import CapacityError, InputError, StorageError
+from fucina.progress import log, progress
+from fucina.splat.formats import RESULT_NAME, write_ply
+from fucina.splat.scenes import MAX_RESOLUTION, View, load_scene
+from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.trainer import Snapshot, Trainer
+from fucina.storage import workshop
+
+CHECKPOINT_NAME = "checkpoint.npz"
+CHECKPOINT_SECONDS = 60.0
+_TURN_SECONDS = 0.25  # Between looks at the bar, the clock and Ctrl-C.
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    """The `.ply`."""
+    steps: int
+    splats: int
+    seconds: float
+    """Of this call's training: without compiling kernels or writing the result."""
+
+
+def train(
+    scene: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    max_splats: int | None = None,
+    seed: int | None = None,
+    max_resolution: int | None = None,
+    hold_out: bool | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+    threads: int | None = None,
+) -> Result:
+    """Fit splats to a scene, and write `output/splats.ply`.
+
+    By default: 30,000 steps, at most 5 million splats, seed 0, and photographs of at most 1,920
+    pixels a side. `hold_out` keeps every 8th view out of a scene that has no split of its own.
+    With `resume`, the run in `output` goes on with its own settings. Ctrl-C saves a checkpoint
+    before its `KeyboardInterrupt` is raised.
+    """
+    folder = Path(output)
+    checkpoint = folder / CHECKPOINT_NAME
+    asked = _given(steps=steps, max_splats=max_splats, seed=seed)
+    settings = Settings(**asked)
+    reading = _given(max_resolution=max_resolution, hold_out=hold_out)
+    check_output(folder, resume, overwrite)
+    snapshot, source = load_checkpoint(checkpoint) if resume else (None, {})
+    if snapshot:
+        _require_same(checkpoint, asked | reading, asdict(snapshot.settings) | source)
+    source = {"max_resolution": MAX_RESOLUTION, "hold_out": False} | source | reading
+    loaded = load_scene(scene, source["max_resolution"], source["hold_out"])
+    views = loaded.views("train")
+    if source.setdefault("views", _digest(views)) != _digest(views):
+        raise InputError(f"{checkpoint} is of a run on other views than those of {scene}.")
+
+    with open_device(device, threads) as opened:
+        _require_writable(folder)
+        trainer = Trainer(
+            opened, views, snapshot or Snapshot.at_start(views, loaded.points, settings)
+        )
+        del snapshot
+        log.info(
+            "Training on %d views, from step %d with %d splats.",
+            *(len(views), trainer.step, trainer.model.count),
+        )
+        start = time.perf_counter()
+        with _deferred_interrupt() as interrupted:
+            run_to_end(trainer, interrupted, lambda: _save(checkpoint, trainer, source))
+            seconds = time.perf_counter() - start
+            if not trainer.finished:
+                raise KeyboardInterrupt
+            write_ply(folder / RESULT_NAME, trainer.model.splats())
+            checkpoint.unlink(missing_ok=True)
+    return Result(folder / RESULT_NAME, trainer.step, trainer.model.count, seconds)
+
+
+def run_to_end(trainer: Trainer, interrupted: threading.Event, save: Callable[[], bool]) -> None:
+    """Train until the last step or an interrupt. `save` tells whether it wrote a checkpoint."""
+    saved_at, turn, loss = time.monotonic(), 1, None
+    with progress("Training", trainer.schedule.settings.steps - trainer.step) as advance:
+        while not (trainer.finished or interrupted.is_set()):
+            first, start = trainer.step, time.monotonic()
+            trainer.advance(turn)
+            now = time.monotonic()
+            turn = int(np.clip(turn * _TURN_SECONDS / (now - start + 1e-9), 1, 2 * turn))
+            loss = trainer.loss if loss is None else 0.8 * loss + 0.2 * trainer.loss
+            advance(trainer.step - first, f"loss {loss:.4f}, {trainer.model.count:,} splats")
+            if now - saved_at >= CHECKPOINT_SECONDS and not trainer.finished:
+                save()
+                saved_at = time.monotonic()
+    if not trainer.finished and save():
+        log.info("Stopped at step %d. To go on, run the same command with --resume.", trainer.step)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def check_output(folder: Path, resume: bool, overwrite: bool) -> None:
+    """Refuse to lose earlier work unasked."""
+    has_result, has_checkpoint = ((folder / n).exists() for n in (RESULT_NAME, CHECKPOINT_NAME))
+    if resume and not has_checkpoint:
+        reason = "its run has finished" if has_result else f"it has no {CHECKPOINT_NAME}"
+        raise InputError(f"There is nothing to resume in {folder}: {reason}.")
+    if (has_checkpoint or has_result) and not (resume or overwrite):
+        held = "an unfinished run, which --resume continues" if has_checkpoint else RESULT_NAME
+        raise InputError(f"{folder} holds {held}. Choose another folder, or use --overwrite.")
+
+
+def _require_writable(folder: Path) -> None:
+    try:
+        with workshop(folder):
+            pass
+    except OSError as error:
+        raise StorageError(f"Could not write to {folder}: {error.strerror}.") from error
+
+
+def _require_same(checkpoint: Path, asked: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name, value in asked.items():
+        if saved.get(name) != value:
+            raise InputError(
+                f"{checkpoint} is of a run with {name} {saved.get(name)}, not {value}. "
+                "Leave that setting out to go on with it."
+            )
+
+
+def _digest(views: Sequence[View]) -> str:
+    """Stays the same when the scene's folder is moved."""
+    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
+    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
+    return hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
+
+
+def _save(checkpoint: Path, trainer: Trainer, source: dict[str, Any]) -> bool:
+    try:
+        save_checkpoint(checkpoint, trainer.snapshot(), source)
+    except (CapacityError, StorageError) as error:
+        log.warning("%s Any earlier checkpoint is kept.", error)
+        return False
+    return True
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that a step is never left half done."""
+    interrupted = threading.Event()
+    usual = signal.default_int_handler
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or signal.getsignal(signal.SIGINT) is not usual:
+        yield interrupted
+        return
+
+    def note(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,252 @@
+import json
+import shutil
+import struct
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+from plyfile import PlyData, PlyElement
+
+from fucina.errors import FormatError, InputError, UnsupportedError
+from fucina.splat.kernels import reference
+from fucina.splat.scenes import load_scene
+from fucina.splat.scenes.images import read_pixels
+
+QUAT, SHIFT = (0.8, 0.3, -0.4, 0.2), (0.5, -1.0, 3.0)
+POSE = np.eye(4)
+POSE[:3] = np.column_stack([reference.rotations(np.array([QUAT]))[0], SHIFT])
+LENSES = {1: (1, "PINHOLE", (50.0, 44.0, 17.0, 13.5)), 7: (0, "SIMPLE_PINHOLE", (60.0, 20.0, 15.0))}
+NAMES = ("a.png", "città 写真 b.png", "deep/c.png")
+
+
+def write_image(path, size=(40, 30), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(0).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def write_colmap(folder, suffix, model="sparse/0", names=NAMES, lenses=LENSES):
+    for name in names:
+        write_image(folder / "images" / name)
+    shots = [(i, name, (1, 7)[i % 2]) for i, name in enumerate(names)]
+    if suffix == ".bin":
+        cameras = [
+            struct.pack(f"<IIQQ{len(values)}d", i, kind, 40, 30, *values)
+            for i, (kind, _, values) in lenses.items()
+        ]
+        images = [
+            struct.pack("<I7dI", i, *QUAT, *SHIFT, lens) + name.encode() + b"\0"
+            + struct.pack("<Q", i) + bytes(24 * i)
+            for i, name, lens in shots
+        ]  # fmt: skip
+        points = [
+            struct.pack("<Q3d3BdQ4I", i, i, 2, 3, 255, 0, 51, 0.5, 2, *range(4)) for i in (4, 5)
+        ]
+        files = [
+            struct.pack("<Q", len(rows)) + b"".join(rows) for rows in (cameras, images, points)
+        ]
+    else:
+        cameras = [" ".join(map(str, (i, kind, 40, 30, *v))) for i, (_, kind, v) in lenses.items()]
+        images = [
+            " ".join(map(str, (i, *QUAT, *SHIFT, lens, name))) + "\r\n" + "1.5 2.5 -1 " * i
+            for i, name, lens in shots
+        ]
+        points = [f"{i} {i} 2 3 255 0 51 0.5 0 1 2 3" for i in (4, 5)]
+        files = [
+            "\r\n".join(["# A comment", *rows, ""]).encode("utf-8-sig")
+            for rows in (cameras, images, points)
+        ]
+    (folder / model).mkdir(parents=True, exist_ok=True)
+    for stem, content in zip(("cameras", "images", "points3D"), files, strict=True):
+        (folder / model / f"{stem}{suffix}").write_bytes(content)
+
+
+def write_transforms(folder, names=("images/a.png",), frame=None, **settings):
+    camera_to_world = np.linalg.inv(POSE) * (1, -1, -1, 1)
+    frames = [
+        {"file_path": n, "transform_matrix": camera_to_world.tolist()} | (frame or {})
+        for n in names
+    ]
+    document = {"fl_x": 50, "fl_y": 44, "cx": 17, "cy": 13.5, "w": 40, "h": 30, "frames": frames}
+    text = json.dumps(document | settings, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    (folder / "transforms.json").write_bytes(text.encode("utf-8-sig"))
+
+
+def intrinsics(view):
+    camera = view.camera
+    return pytest.approx((camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "model"),
+    [(".bin", "sparse/0"), (".txt", "sparse/0"), (".bin", "sparse"), (".txt", ".")],
+)
+def test_colmap(tmp_path, suffix, model):
+    write_colmap(tmp_path, suffix, model)
+    scene = load_scene(tmp_path)
+    views = scene.views("train")
+    assert [view.path for view in views] == [tmp_path / "images" / name for name in NAMES]
+    assert intrinsics(views[0]) == (50, 44, 17, 13.5, 40, 30)
+    assert intrinsics(views[1]) == (60, 60, 20, 15, 40, 30)
+    np.testing.assert_allclose(views[2].camera.world_to_camera, POSE, atol=1e-12)
+    np.testing.assert_allclose(scene.points.positions, [[4, 2, 3], [5, 2, 3]])
+    np.testing.assert_allclose(scene.points.colours, [[1, 0, 0.2]] * 2)
+
+
+def test_the_largest_colmap_model_is_used_and_named(tmp_path, caplog):
+    write_colmap(tmp_path, ".bin", "sparse/0", NAMES[:1])
+    write_colmap(tmp_path, ".txt", "sparse/1")
+    with caplog.at_level("INFO", "fucina"):
+        assert len(load_scene(tmp_path).views("train")) == 3
+    assert str(tmp_path / "sparse" / "1") in caplog.text
+
+
+@pytest.mark.parametrize("stem", ["cameras", "images", "points3D"])
+def test_a_cut_off_or_absurd_colmap_file_is_named(tmp_path, stem):
+    write_colmap(tmp_path, ".bin")
+    file = tmp_path / "sparse" / "0" / f"{stem}.bin"
+    whole = file.read_bytes()
+    for content in [whole[:n] for n in range(0, len(whole), 7)] + [b"\xff" * 8 + whole[8:]]:
+        file.write_bytes(content)
+        with pytest.raises(FormatError, match=f"{stem}.bin is cut off or damaged"):
+            load_scene(tmp_path)
+
+
+def test_distortion_is_refused_by_name_unless_it_is_zero(tmp_path):
+    write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0))})
+    assert intrinsics(load_scene(tmp_path).views("train")[1]) == (60, 60, 20, 15, 40, 30)
+    write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0.1))})
+    with pytest.raises(UnsupportedError, match=r"SIMPLE_RADIAL.*image_undistorter"):
+        load_scene(tmp_path)
+    for settings in ({"k1": 0.1}, {"camera_model": "OPENCV_FISHEYE"}):
+        write_transforms(tmp_path, **settings)
+        with pytest.raises(UnsupportedError, match="OPENCV"):
+            load_scene(tmp_path)
+
+
+def test_the_flask_is_refused_for_its_camera(test_data):
+    with pytest.raises(UnsupportedError, match="OPENCV"):
+        load_scene(test_data / "flask")
+
+
+def test_lego(test_data):
+    scene = load_scene(test_data / "lego", hold_out=True)
+    assert [len(scene.views(split)) for split in ("train", "val", "test")] == [100, 13, 25]
+    view = scene.views("train")[0]
+    assert intrinsics(view) == (1111.111, 1111.111, 400, 400, 800, 800)
+    np.testing.assert_allclose(view.camera.project(np.zeros((1, 3)))[0], [[400, 400]], atol=0.01)
+
+
+def test_nerfstudio_with_a_point_cloud_and_a_frames_own_intrinsics(tmp_path):
+    write_image(tmp_path / "images" / "a.png")
+    columns = [(n, "f8") for n in "xyz"] + [(n, "u1") for n in ("red", "green", "blue")]
+    cloud = PlyElement.describe(np.array([(1, 2, 3, 255, 0, 51)], columns), "vertex")
+    PlyData([cloud], text=True).write(tmp_path / "cloud.ply")
+    write_transforms(tmp_path, frame={"fl_x": 70}, ply_file_path="cloud.ply", k1=0)
+    scene = load_scene(tmp_path / "transforms.json")
+    assert intrinsics(scene.views("train")[0]) == (70, 44, 17, 13.5, 40, 30)
+    np.testing.assert_allclose(scene.views("train")[0].camera.world_to_camera, POSE, atol=1e-12)
+    np.testing.assert_allclose(scene.points.colours, [[1, 0, 0.2]])
+
+
+@pytest.mark.parametrize(
+    "name", ["images\\città 写真.JPG", "./Images/città 写真.jpg", "images/città 写真"]
+)
+def test_names_as_other_systems_write_them(tmp_path, name):
+    path = tmp_path / "images" / unicodedata.normalize("NFD", "città 写真.JPG")
+    write_image(path, format="JPEG")
+    write_transforms(tmp_path, [name])
+    assert load_scene(tmp_path).views("train")[0].path.samefile(path)
+
+
+def test_missing_photographs_are_counted_in_one_warning(tmp_path, caplog):
+    write_colmap(tmp_path, ".bin")
+    for name in NAMES[1:]:
+        (tmp_path / "images" / name).unlink()
+    assert len(load_scene(tmp_path).views("train")) == 1
+    assert [record.getMessage()[:16] for record in caplog.records] == ["Skipped 2 images"]
+    shutil.rmtree(tmp_path / "images")
+    with pytest.raises(FormatError, match="no images: 3 are missing"):
+        load_scene(tmp_path)
+
+
+def test_intrinsics_follow_a_resized_photograph_on_each_axis(tmp_path):
+    write_transforms(tmp_path)
+    write_image(tmp_path / "images" / "a.png", (27, 20))
+    x, y = 27 / 40, 20 / 30
+    assert intrinsics(load_scene(tmp_path).views("train")[0]) == (50 * x, 44 * y, 17 * x, 9, 27, 20)
+    view = load_scene(tmp_path, max_resolution=10).views("train")[0]
+    assert intrinsics(view) == (12.5, 44 * 7 / 30, 4.25, 13.5 * 7 / 30, 10, 7)
+    write_image(tmp_path / "images" / "a.png", (40, 40))
+    with pytest.raises(FormatError, match=r"a\.png is 40×40"):
+        load_scene(tmp_path)
+
+
+@pytest.mark.parametrize(("size", "turns"), [((40, 30), 0), ((30, 40), -1)])
+def test_an_exif_rotation_is_applied_only_where_that_fits(tmp_path, size, turns):
+    exif = Image.Exif()
+    exif[0x112] = 6
+    write_image(tmp_path / "images" / "a.jpg", size, exif=exif)
+    write_transforms(tmp_path, ["images/a.jpg"])
+    stored = np.asarray(Image.open(tmp_path / "images" / "a.jpg"))
+    pixels = read_pixels(load_scene(tmp_path).views("train")[0], 40, 30)
+    np.testing.assert_array_equal(pixels[..., :3], np.rot90(stored, turns))
+
+
+def test_grey_16_bit_and_transparent_pixels(tmp_path):
+    path = tmp_path / "images" / "a.png"
+    write_image(path)
+    write_transforms(tmp_path)
+    (view,) = load_scene(tmp_path).views("train")
+    Image.fromarray(np.full((30, 40), 100 * 257, np.uint16)).save(path)
+    assert read_pixels(view, 40, 30)[0, 0].tolist() == [100, 100, 100, 255]
+    Image.fromarray(np.tile(np.uint8([[255, 0, 0, 255], [0, 255, 0, 0]]), (30, 20, 1))).save(path)
+    assert read_pixels(view, 20, 15)[0, 0].tolist() == [255, 0, 0, 128]  # No green shows through.
+    path.write_bytes(path.read_bytes()[:60])
+    with pytest.raises(FormatError, match=r"a\.png could not be read"):
+        read_pixels(view, 40, 30)
+
+
+def test_every_8th_view_is_held_out_only_when_asked(tmp_path):
+    write_colmap(tmp_path, ".bin", names=[f"{i:02}.png" for i in reversed(range(17))])
+    scene = load_scene(tmp_path, hold_out=True)
+    assert [view.path.stem for view in scene.views("test")] == ["00", "08", "16"]
+    assert len(scene.views("train")) == 14
+    with pytest.raises(InputError, match="no 'test' views"):
+        load_scene(tmp_path).views("test")
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        ({"transform_matrix": np.diag([1, 1, 0, 1]).tolist()}, "singular"),
+        ({"transform_matrix": np.full((4, 4), np.nan).tolist()}, "not finite"),
+        ({"transform_matrix": [[1, 2], [3]]}, "array of numbers"),
+        ({"transform_matrix": None}, "must have the shape"),
+        ({"fl_x": "wide"}, "fl_x"),
+        ({"fl_x": None, "fl_y": None}, "camera_angle_x"),
+        ({"fl_x": None, "camera_angle_x": 50}, "radians"),
+        ({"w": -40}, "whole numbers"),
+        ({"file_path": 3}, "file_path"),
+    ],
+)
+def test_a_bad_frame_is_named_with_its_file(tmp_path, frame, message):
+    write_image(tmp_path / "images" / "a.png")
+    write_transforms(tmp_path, frame=frame)
+    with pytest.raises(FormatError, match=rf"transforms\.json.*{message}"):
+        load_scene(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"frames": 3}', "[" * 100_000], ids=len)
+def test_a_file_that_lists_no_frames(tmp_path, text):
+    (tmp_path / "transforms.json").write_text(text)
+    with pytest.raises(FormatError, match=r"transforms\.json"):
+        load_scene(tmp_path)
+
+
+def test_what_is_no_scene(tmp_path):
+    with pytest.raises(FormatError, match="no camera poses"):
+        load_scene(tmp_path)
+    with pytest.raises(InputError, match="no scene at"):
+        load_scene(tmp_path / "absent")

@@ -1,0 +1,101 @@
+import errno
+import json
+import signal
+
+import numpy as np
+import pytest
+
+from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.splat import load, train
+from fucina.splat.tracer import write_scene
+from fucina.splat.training import run
+from fucina.splat.training.trainer import Trainer
+
+SHORT = {"steps": 60, "max_splats": 400, "seed": 5, "device": "cpu", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def finished(small_scene, tmp_path_factory):
+    return train(small_scene, tmp_path_factory.mktemp("run") / "new" / "folder", **SHORT)
+
+
+@pytest.fixture
+def stopped(small_scene, tmp_path):
+    """The folder of a run in which Ctrl-C was pressed."""
+    advance = Trainer.advance
+
+    def press_after_a_while(trainer, steps):
+        if trainer.step >= 30:
+            signal.raise_signal(signal.SIGINT)
+        advance(trainer, min(steps, 7))
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "advance", press_after_a_while)
+        with pytest.raises(KeyboardInterrupt):
+            train(small_scene, tmp_path, **SHORT)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
+    return tmp_path
+
+
+def test_a_run_leaves_its_result_alone_and_keeps_it(small_scene, finished):
+    folder = finished.path.parent
+    assert [path.name for path in folder.iterdir()] == ["splats.ply"]
+    assert (finished.steps, finished.splats) == (60, len(load(finished.path)))
+    with pytest.raises(InputError, match="--overwrite"):
+        train(small_scene, folder, **SHORT)
+    with pytest.raises(InputError, match="has finished"):
+        train(small_scene, folder, resume=True)
+
+
+@pytest.mark.parametrize("settings", [SHORT, {"device": "cpu"}])
+def test_a_run_resumed_after_ctrl_c_writes_the_same_file(small_scene, finished, stopped, settings):
+    resumed = train(small_scene, stopped, resume=True, **settings)
+    assert resumed.path.read_bytes() == finished.path.read_bytes()
+
+
+def test_a_checkpoint_is_not_lost_or_misused(small_scene, stopped, tmp_path_factory):
+    with pytest.raises(InputError, match="--resume continues"):
+        train(small_scene, stopped, **SHORT)
+    with pytest.raises(InputError, match="steps 60, not 70"):
+        train(small_scene, stopped, resume=True, steps=70)
+    other = tmp_path_factory.mktemp("other")
+    write_scene(other, side=40, views=(2, 1))
+    with pytest.raises(InputError, match="other views"):
+        train(other, stopped, resume=True)
+    assert train(small_scene, stopped, overwrite=True, steps=2, device="cpu").steps == 2
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(small_scene, stopped):
+    path = stopped / "checkpoint.npz"
+    whole = path.read_bytes()
+    for content in (b"", whole[: len(whole) // 2], whole[:5000] + b"flip" + whole[5004:]):
+        path.write_bytes(content)
+        with pytest.raises(FormatError, match=r"checkpoint\.npz is cut off or damaged"):
+            train(small_scene, stopped, resume=True)
+    np.savez(path, header=json.dumps({"version": 2}))
+    with pytest.raises(UnsupportedError, match="version 2"):
+        train(small_scene, stopped, resume=True)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(
+    small_scene, finished, stopped, monkeypatch, caplog
+):
+    last = (stopped / "checkpoint.npz").read_bytes()
+
+    def fill_the_disk(file, **_):
+        assert (stopped / "checkpoint.npz").read_bytes() == last
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    resumed = train(small_scene, stopped, resume=True, device="cpu")
+    assert caplog.text.count("No space left") > 1
+    assert resumed.path.read_bytes() == finished.path.read_bytes()
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_training(small_scene, finished):
+    with pytest.raises(StorageError, match="Could not write to"):
+        train(small_scene, finished.path / "inside", device="cpu")

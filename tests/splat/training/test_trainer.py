@@ -1,0 +1,97 @@
+import pytest
+
+from fucina.device.cpu import CpuDevice
+from fucina.splat.evaluation import evaluate
+from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.trainer import Snapshot, Trainer
+
+
+def start(device, scene, steps=90, max_splats=1000, seed=0, **options):
+    views = scene.views("train")
+    snapshot = Snapshot.at_start(views, scene.points, Settings(steps, max_splats, seed))
+    return Trainer(device, views, snapshot, **options)
+
+
+def finish(trainer):
+    trainer.advance(10**9)
+    return trainer.model.tables()
+
+
+def assert_same_bits(tables, others):
+    for table, other in zip(tables, others, strict=True):
+        assert table.tobytes() == other.tobytes()
+
+
+@pytest.fixture(scope="module")
+def unbroken(cpu, scene):
+    return finish(start(cpu, scene))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_one_model_is_right_on_white_and_on_black(request, backend, scene):
+    device = request.getfixturevalue(backend)
+    trainer = start(device, scene, steps=400)
+    first_count = trainer.model.count
+    finish(trainer)
+    assert first_count < trainer.model.count <= 1000
+    assert 0 < trainer.loss < 0.03
+    for background in ("white", "black"):
+        scores = evaluate(device, trainer.model.splats(), scene.views("test"), background)
+        assert scores.psnr > 21
+
+
+@pytest.mark.parametrize("backend", ["portable", "simulated", "cuda"])
+def test_backends_track_the_cpu_through_an_overflow_and_a_refinement(request, backend, cpu, scene):
+    ours, theirs = start(cpu, scene), start(request.getfixturevalue(backend), scene, pairs=64)
+    for trainer in (ours, theirs):
+        trainer.advance(24)
+    assert theirs.loss == pytest.approx(ours.loss, rel=0.01)
+    for trainer in (ours, theirs):
+        trainer.advance(4)
+    assert theirs.model.count == pytest.approx(ours.model.count, rel=0.02)
+    assert theirs.loss == pytest.approx(ours.loss, rel=0.1)
+
+
+@pytest.mark.parametrize("stop", [13, 25, 61])
+def test_a_resumed_run_equals_an_unbroken_one(cpu, scene, unbroken, tmp_path, stop):
+    trainer = start(cpu, scene)
+    trainer.advance(stop)
+    save_checkpoint(tmp_path / "run.npz", trainer.snapshot(), {})
+    snapshot, _ = load_checkpoint(tmp_path / "run.npz")
+    assert_same_bits(finish(Trainer(cpu, scene.views("train"), snapshot)), unbroken)
+
+
+def test_the_number_of_threads_changes_nothing(scene, unbroken):
+    with CpuDevice(threads=1) as device:
+        assert_same_bits(finish(start(device, scene)), unbroken)
+
+
+def test_overflows_in_mid_training_change_nothing(cpu, scene, unbroken):
+    trainer = start(cpu, scene, pairs=1)
+    trainer.advance(7)
+    trainer._record(100)
+    cramped = trainer.program
+    assert_same_bits(finish(trainer), unbroken)
+    assert trainer.program is not cramped
+
+
+@pytest.mark.parametrize("slots", [1, 5])
+def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots):
+    trainer = start(cpu, scene, pool_bytes=slots * 4 * 40 * 48)
+    assert trainer._targets.slots == slots
+    assert_same_bits(finish(trainer), unbroken)
+
+
+def test_the_seed_matters(cpu, scene, unbroken):
+    assert finish(start(cpu, scene, seed=1)).parameters.tobytes() != unbroken.parameters.tobytes()
+
+
+@pytest.mark.parametrize("limit", [1, 150, 230])
+def test_the_limit_on_splats_holds_from_the_start(cpu, scene, limit):
+    trainer = start(cpu, scene, max_splats=limit)
+    counts = [trainer.model.count]
+    while not trainer.finished:
+        trainer.advance(25)
+        counts.append(trainer.model.count)
+    assert max(counts) == limit
