@@ -2,18 +2,24 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 log = logging.getLogger("fucina")
 """Notices, at INFO. The command line shows them; a program chooses through `logging`."""
 
 
+class Advance(Protocol):
+    def __call__(self, amount: int, /, note: str = "") -> None:
+        """Move a bar on, and show a note beside it."""
+
+
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int) -> Iterator[Advance]:
     """Yield a function that advances a bar by some amount. Only a terminal shows the bar."""
     if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda amount: None
+        yield lambda amount, note="": None
         return
 
     from rich import progress as bars
@@ -24,8 +30,9 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[note]}", markup=False),
     )
     console = Console(stderr=True)
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+        task = bar.add_task(label, total=total, note="")
+        yield lambda amount, note="": bar.update(task, advance=amount, note=note)
