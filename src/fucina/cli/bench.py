@@ -11,6 +11,7 @@ from fucina.cli.output import columns, print_lines
 from fucina.errors import InputError
 
 if TYPE_CHECKING:
+    from fucina.llm.bench.measure import KernelTime
     from fucina.llm.bench.report import Report
 
 
@@ -49,41 +50,39 @@ def bench_command(
     from fucina.llm.bench.measure import Workload
     from fucina.llm.bench.report import bench_model, bench_shape
 
-    work = Workload(prompt, decode, depth, batch, repeats)
+    work = Workload(prompt, decode, depth, batch, repeats, kv)
     with open_device(device, threads) as opened:
         bench = bench_model if shape is None else bench_shape
-        report = bench(model or shape or "", quant, kv, opened, work)
+        report = bench(model or shape or "", quant, opened, work)
     print_lines([json.dumps(asdict(report))] if as_json else _lines(report, profile))
 
 
 def _lines(report: "Report", profile: bool) -> list[str]:
-    work = report.workload
+    model, work = report.model, report.workload
     lines = [
-        f"{report.model}, {report.quant}, {report.weights} weights, {report.kv} keys and values",
+        f"{model.name}, {model.quant}, {model.weights} weights, {work.kv} keys and values",
         f"{report.device}: {report.hardware}",
     ]
-    labels = {
-        "prompt": f"Prompt of {work.prompt:,}",
-        "decode": f"Decoding {work.decode:,} at depth {work.depth:,}, batch {work.batch}",
-    }
     for name, speed in report.speeds.items():
-        line = f"{labels[name]}: {speed.tokens_per_second:,.1f} tokens/s"
-        if name == "decode" and work.batch == 1:
-            rate = speed.tokens_per_second * report.weight_bytes_per_token / 1e9
-            line += f", {rate:,.1f} GB/s of weights"
-        lines.append(line)
-        if profile:
-            total = sum(each.seconds for each in speed.kernels)
-            lines += columns(
-                [
-                    (
-                        "",
-                        k.kernel,
-                        f"{k.calls}×",
-                        f"{k.seconds * 1e3:.3f} ms",
-                        f"{k.seconds / total:.1%}",
-                    )
-                    for k in speed.kernels
-                ]
+        tokens = f"{speed.tokens_per_second:,.1f} tokens/s"
+        if name == "prompt":
+            lines.append(f"Prompt of {work.prompt:,}: {tokens}")
+        else:
+            rate = speed.tokens_per_second / work.batch * report.bytes_per_step / 1e9
+            limit = report.device_bytes_per_second / 1e9
+            lines.append(
+                f"Decoding {work.decode:,} at depth {work.depth:,}, batch {work.batch}: {tokens}, "
+                f"{rate:,.1f} GB/s, {rate / limit:.0%} of the measured {limit:,.1f} GB/s"
             )
+        lines += _profile(speed.kernels) if profile else []
     return lines
+
+
+def _profile(kernels: "list[KernelTime]") -> list[str]:
+    total = sum(each.seconds for each in kernels)
+    return columns(
+        [
+            ("", k.kernel, f"{k.calls}×", f"{k.seconds * 1e3:.3f} ms", f"{k.seconds / total:.1%}")
+            for k in kernels
+        ]
+    )

@@ -7,8 +7,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from fucina.llm.compiler.graph import Matrix
-from fucina.llm.compiler.stages import ExpertsStage, LookupStage
+from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage
 from fucina.llm.gguf import Metadata
+from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model, Options
@@ -34,10 +35,11 @@ class Workload:
     depth: int
     batch: int
     repeats: int
+    kv: str = "f16"
 
-    def limits(self, kv: str) -> Limits:
+    def limits(self) -> Limits:
         context = max(self.prompt, max(self.depth, 1) + self.decode) + 1
-        return Limits(context, kv, sequences=self.batch, contexts=self.batch)
+        return Limits(context, self.kv, sequences=self.batch, contexts=self.batch)
 
 
 @dataclass(frozen=True)
@@ -81,15 +83,20 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
     return speeds
 
 
-def weight_bytes_per_token(engine: Engine) -> float:
-    """Return the bytes of weights that decoding one token reads."""
+def bytes_per_step(engine: Engine, work: Workload) -> float:
+    """Return the bytes that a step of decoding must read, if routing is spread evenly."""
+    depth = max(work.depth, 1) + work.decode / 2
+    pages, layers = engine.plan.pool_shape[:2]
+    bytes_per_position = engine.plan.kv_bytes / (pages * PAGE * layers)
     total = 0.0
     for stage in engine.stages:
+        if isinstance(stage, AttendStage):
+            total += work.batch * min(depth, stage.window or depth) * bytes_per_position
+        used = stage.experts.used if isinstance(stage, ExpertsStage) else 0
         for weight in weights_of(stage):
             if isinstance(weight, Matrix) and not isinstance(stage, LookupStage):
-                used = stage.experts.used if isinstance(stage, ExpertsStage) else 0
-                share = used / weight.experts if weight.experts else 1
-                total += share * len(engine.placement.spans[weight])
+                unread = (1 - used / weight.experts) ** work.batch if weight.experts else 0
+                total += (1 - unread) * len(engine.placement.spans[weight])
     return total
 
 

@@ -5,9 +5,12 @@ from typing import Literal
 
 from fucina.device import Device
 from fucina.errors import InputError
+from fucina.evidence.limits import read_bandwidth
 from fucina.llm.artifact import quant_of
-from fucina.llm.bench.measure import Speed, Workload, measure, weight_bytes_per_token
+from fucina.llm.bench.measure import Speed, Workload, bytes_per_step, measure
 from fucina.llm.bench.shapes import SHAPES, random_engine
+from fucina.llm.gguf import Metadata
+from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.loading import admit_artifact, start_engine
 from fucina.version import VERSION
 
@@ -15,34 +18,42 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Report:
-    model: str
+class Subject:
+    name: str
     weights: Literal["real", "random"]
     quant: str
-    kv: str
+
+
+@dataclass(frozen=True)
+class Report:
+    model: Subject
     device: str
     hardware: str
     workload: Workload
-    weight_bytes_per_token: float
     speeds: dict[str, Speed]
+    bytes_per_step: float
+    """The weights, keys and values that a step of decoding must read."""
+    device_bytes_per_second: float
+    """How fast a kernel that does nothing else reads this device's memory."""
     fucina: str = VERSION
     version: int = FORMAT_VERSION
 
 
-def bench_model(source: str, quant: str | None, kv: str, device: Device, work: Workload) -> Report:
-    limits = work.limits(kv)
+def bench_model(source: str, quant: str | None, device: Device, work: Workload) -> Report:
+    limits = work.limits()
     artifact = admit_artifact(source, quant, device)
-    engine = start_engine(artifact, device, limits)
-    quant = quant_of(artifact.metadata, artifact.tensors)
-    figures = weight_bytes_per_token(engine), measure(engine, artifact.metadata, work)
-    return Report(source, "real", quant, kv, device.backend, device.name, work, *figures)
+    subject = Subject(source, "real", quant_of(artifact.metadata, artifact.tensors))
+    return _report(subject, start_engine(artifact, device, limits), artifact.metadata, work)
 
 
-def bench_shape(name: str, quant: str | None, kv: str, device: Device, work: Workload) -> Report:
+def bench_shape(name: str, quant: str | None, device: Device, work: Workload) -> Report:
     if (shape := SHAPES.get(name.lower())) is None:
         raise InputError(f"There is no shape named {name!r}. Choose {', '.join(SHAPES)}.")
-    quant = (quant or "Q8_0").upper()
-    engine = random_engine(shape, quant, device, work.limits(kv))
-    label = f"The shape of {shape.description}"
-    figures = weight_bytes_per_token(engine), measure(engine, {}, work)
-    return Report(label, "random", quant, kv, device.backend, device.name, work, *figures)
+    subject = Subject(f"The shape of {shape.description}", "random", (quant or "Q8_0").upper())
+    return _report(subject, random_engine(shape, subject.quant, device, work.limits()), {}, work)
+
+
+def _report(subject: Subject, engine: Engine, metadata: Metadata, work: Workload) -> Report:
+    device, speeds = engine.device, measure(engine, metadata, work)
+    traffic = bytes_per_step(engine, work), read_bandwidth(device)
+    return Report(subject, device.backend, device.name, work, speeds, *traffic)
