@@ -34,6 +34,7 @@ INLINE half2 half2_fma(half2 a, half2 b, half2 c) {
     return to_half2(fmaf(half_at(a, 0), half_at(b, 0), half_at(c, 0)),
                     fmaf(half_at(a, 1), half_at(b, 1), half_at(c, 1)));
 }
+INLINE half2 half2_spread(half2 pair, int index) { return (pair >> 16 * index & 0xffff) * 0x10001; }
 INLINE half2 half2_sub(half2 a, half2 b) { return half2_fma(b, to_half2(-1, -1), a); }
 INLINE half2 half2_mul(half2 a, half2 b) { return half2_fma(a, b, 0); }
 
@@ -96,20 +97,23 @@ mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
 }
 
 // A warpgroup's product is complete at once here, so a missing wait for it goes unnoticed.
-INLINE void warpgroup_mma(float (*c)[4], const half2 (&a)[4], const void *columns, int depth) {
-    if (((const uint8_t *)columns - simulator_dynamic_shared) % 1024)
+template <int OCTETS>
+INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows, int offset) {
+    const int start = (const uint8_t *)rows - simulator_dynamic_shared + offset;
+    if (start % 1024 >= 128 || start % 32)
         simulator_fault("misaligned operand of a warpgroup's product");
-    const int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
-    for (int i = 0; i < 8; i++) {
-        const half2 *column = (const half2 *)columns + (8 * i + group) * 32 + pair;
-        mma(c[i], a, column[4 * (2 * depth ^ group)], column[4 * (2 * depth + 1 ^ group)]);
+    const auto word_at = [](int byte) { return dynamic_shared<half2>()[(byte ^ byte / 8 & 0x70) / 4]; };
+    for (int i = 0; i < OCTETS; i++) {
+        const int byte = start + (8 * i + threadIdx.x % 32 / 4) * 128 + threadIdx.x % 4 * 4;
+        mma(c[i], a, word_at(byte), word_at(byte + 16));
     }
 }
 INLINE void begin_products() {}
 INLINE void commit_products() {}
-template <int PENDING> INLINE void wait_for_products() {}
+INLINE void wait_for_products() {}
 template <typename T> INLINE void pin(T &) {}
 INLINE void publish_to_products() {}
+INLINE void sync_block_if(bool here) { here ? __syncthreads() : void(); }
 
 INLINE void let_next_launch_start() {}
 INLINE void wait_for_earlier_launches() {}

@@ -2,9 +2,7 @@
 
 import math
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,11 @@ from fucina.device.base import Program
 from fucina.device.buffer import Array, Buffer, Memory, Shape
 from fucina.device.cuda import memory
 from fucina.device.cuda.compiler import Nvrtc
-from fucina.device.cuda.driver import Context, checked
+from fucina.device.cuda.driver import Context, Stream, checked
 from fucina.device.cuda.gpu import Gpu
 from fucina.device.cuda.program import CudaProgram, Node
 from fucina.device.kernel import Launch
-from fucina.errors import DeviceError, StorageError
+from fucina.errors import StorageError
 
 
 class CudaDevice(Gpu):
@@ -35,22 +33,21 @@ class CudaDevice(Gpu):
         self.hopper = hopper and self.capability >= (9, 0)
         self.compiler = Nvrtc(self.capability, self.hopper)
 
-        context.enter()
-        self._lock = threading.RLock()
-        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._staging = memory.Staging(context, self._stream)
+        self._stream = Stream(context)
+        with self._stream as stream:
+            self._staging = memory.Staging(context, stream)
 
     def reserve(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         if not self._context.query("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
             return self.allocate(shape, dtype)
         element = np.dtype(dtype)
-        with self._hold_stream():
+        with self._stream:
             addresses = memory.ReservedMemory(self._context, math.prod(shape) * element.itemsize)
         return Buffer(addresses, 0, shape, element)
 
     def commit(self, buffer: Buffer) -> None:
         if isinstance(buffer.memory, memory.ReservedMemory):
-            with self._hold_stream() as stream:
+            with self._stream as stream:
                 buffer.memory.commit(buffer.offset + buffer.nbytes, stream)
 
     def map_file(self, path: Path) -> Buffer:
@@ -68,49 +65,36 @@ class CudaDevice(Gpu):
         return buffer
 
     def free_bytes(self) -> int:
-        with self._hold_stream():
+        with self._stream:
             return memory.free_bytes()
 
     def synchronize(self) -> None:
-        with self._hold_stream() as stream:
+        with self._stream as stream:
             checked(cu.cuStreamSynchronize(stream))
 
     def close(self) -> None:
-        with self._lock:
-            if self._stream is not None:
-                self._context.enter()
-                cu.cuStreamSynchronize(self._stream)
-                cu.cuStreamDestroy(self._stream)
-                self._stream = None
-
-    @contextmanager
-    def _hold_stream(self) -> Iterator[Any]:
-        with self._lock:
-            if self._stream is None:
-                raise DeviceError("The device has been closed.")
-            self._context.enter()
-            yield self._stream
+        self._stream.close()
 
     def _allocate(self, nbytes: int) -> Memory:
-        with self._hold_stream() as stream:
+        with self._stream as stream:
             return memory.DeviceMemory(self._context, stream, nbytes)
 
     def _write(self, buffer: Buffer, array: Array) -> None:
-        with self._hold_stream():
+        with self._stream:
             self._staging.upload(buffer.address, array.ctypes.data, array.nbytes)
 
     def _read(self, array: Array, buffer: Buffer) -> None:
-        with self._hold_stream():
+        with self._stream:
             self._staging.download(array.ctypes.data, buffer.address, array.nbytes)
 
     def _copy(self, target: Buffer, source: Buffer) -> None:
-        with self._hold_stream() as stream:
+        with self._stream as stream:
             checked(cu.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, stream))
 
     def _load(self, binary: Path, name: str) -> Any:
         attributes = cu.CUfunction_attribute
         image = np.fromfile(binary, np.uint8)
-        with self._hold_stream():
+        with self._stream:
             module = checked(cu.cuModuleLoadData(image.ctypes.data))
             self._context.release_with(self, cu.cuModuleUnload, module)
             function = checked(cu.cuModuleGetFunction(module, name.encode()))
@@ -131,4 +115,4 @@ class CudaDevice(Gpu):
             )
             for launch, function in zip(launches, functions, strict=True)
         ]
-        return CudaProgram(self._context, self._hold_stream, nodes)
+        return CudaProgram(self._stream, nodes)

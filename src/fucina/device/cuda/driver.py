@@ -1,5 +1,6 @@
 """Find the driver and a GPU, and turn the driver's status codes into errors."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,11 @@ _USE_THE_CPU = "or use `--device cpu`"
 
 def checked(result: tuple[Any, ...]) -> Any:
     """Return the value or values of a driver call that succeeded."""
-    status, *values = result
-    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise CapacityError("The GPU is out of memory. Stop other programs that use it.")
-    if status:
+    if status := result[0]:
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise CapacityError("The GPU is out of memory. Stop other programs that use it.")
         raise DeviceError(f"The CUDA driver reported {status.name}.")
-    return values[0] if len(values) == 1 else values
+    return result[1] if len(result) == 2 else result[1:]
 
 
 class Context:
@@ -59,6 +59,35 @@ class Context:
             release(*handles)
 
         weakref.finalize(owner, finish).atexit = False
+
+
+class Stream:
+    """A queue of work. `with` gives its handle to one thread at a time, inside the context."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._lock = threading.RLock()
+        context.enter()
+        self._handle = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def __enter__(self) -> Any:
+        self.context.enter()
+        self._lock.acquire()
+        if self._handle is None:
+            self._lock.release()
+            raise DeviceError("The device has been closed.")
+        return self._handle
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._handle is not None:
+                self.context.enter()
+                cu.cuStreamSynchronize(self._handle)
+                cu.cuStreamDestroy(self._handle)
+                self._handle = None
 
 
 def _start_driver() -> None:

@@ -47,6 +47,15 @@ INLINE half2 to_half2(float first, float second) {
     return result;
 }
 
+// Returns the first or the second half of a pair, twice. As an operand, that is free.
+INLINE half2 half2_spread(half2 pair, int index) {
+    half2 both[2];
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; mov.b32 %0, {a, a}; mov.b32 %1, {b, b}; }"
+        : "=r"(both[0]), "=r"(both[1])
+        : "r"(pair));
+    return both[index];
+}
+
 INLINE half2 half2_sub(half2 a, half2 b) {
     half2 result;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
@@ -180,30 +189,45 @@ INLINE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
 }
 
 // Warpgroups, which compute capability 9.0 alone has: four warps multiply together, and do not wait
-// for the result. A group of products goes between `begin_products` and `commit_products`.
+// for the result. Products go between `begin_products` and `commit_products`. Their registers,
+// those of `a` too, must stay as they are until `wait_for_products`; no compiler sees to that.
 
-// c[16x64] += a[16x16] * b[16x64] for each warp, with the fragments of eight `mma`. `columns` is in
-// shared memory, aligned to 1,024 bytes: 64 halves for each column n of b, with their 16 bytes
-// number i at place i ^ n % 8. The product takes halves `16 * depth` to `16 * depth + 15` of them.
-INLINE void warpgroup_mma(float (*c)[4], const half2 (&a)[4], const void *columns, int depth) {
-    constexpr uint64_t SWIZZLED_128_BYTES = 1ull << 62 | (1024ull >> 4) << 32 | 1 << 16;
-    const uint64_t descriptor = SWIZZLED_128_BYTES | ((shared_address(columns) >> 4) + 2 * depth);
+// c[16xN] += a[16x16] * b[16xN] for each warp, with the fragments of N / 8 `mma`; N is 64 or 128.
+// Column n of b is in a row of 128 bytes in shared memory, whose 16 bytes number i are at place
+// i ^ n % 8. The rows start at a multiple of 1,024 bytes, and `offset` from `rows` is that start
+// plus 32 bytes for each 16 halves to skip.
+template <int OCTETS>
+INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows, int offset) {
+    constexpr uint64_t SWIZZLE = 1ull << 62, OCTET_STRIDE = 1024ull / 16 << 32;
+    const uint64_t b = SWIZZLE | OCTET_STRIDE | (shared_address(rows) / 16 + offset / 16);
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+#define SIXTEEN(i) FOUR(i), FOUR(i + 1), FOUR(i + 2), FOUR(i + 3)
+    if constexpr (OCTETS == 8)
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+            "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+            "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+            "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+            : SIXTEEN(0), SIXTEEN(4)
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    else
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+            "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+            "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+            "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+            "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+            "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+            : SIXTEEN(0), SIXTEEN(4), SIXTEEN(8), SIXTEEN(12)
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+#undef SIXTEEN
 #undef FOUR
 }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> INLINE void wait_for_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+INLINE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from moving a register's uses across the fences and waits above.
 INLINE void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -211,6 +235,12 @@ INLINE void pin(half2 &value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Lets products see what this thread has put in shared memory. A barrier must follow.
 INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A block's barrier that warps may reach at different places in the code.
+INLINE void sync_block_if(bool here) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p barrier.sync 0; }" ::"r"(int(here))
+                 : "memory");
+}
 
 // With Hopper's features on, a kernel that has the constant STARTS_EARLY may start once every block
 // of the launch before it has called `let_next_launch_start`. Until `wait_for_earlier_launches`,

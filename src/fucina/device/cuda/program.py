@@ -1,7 +1,7 @@
 """Launches recorded as a CUDA graph."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from fucina.device.base import Program
-from fucina.device.cuda.driver import Context, checked
+from fucina.device.cuda.driver import Stream, checked
 from fucina.device.kernel import Launch
 
 _PROGRAMMATIC_PORT = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
@@ -26,27 +26,19 @@ class Node:
 
 
 class CudaProgram(Program):
-    """`hold_stream` enters the context, and gives the device's stream to one thread at a time."""
-
-    def __init__(
-        self,
-        context: Context,
-        hold_stream: Callable[[], AbstractContextManager[Any]],
-        nodes: Sequence[Node],
-    ) -> None:
+    def __init__(self, stream: Stream, nodes: Sequence[Node]) -> None:
         super().__init__([node.launch for node in nodes])
-        self._hold_stream = hold_stream
-        self._nodes = nodes
-        with hold_stream():
+        self._stream, self._nodes = stream, nodes
+        with stream:
             self._graph = _instantiate(nodes)
-        context.release_with(self, cu.cuGraphExecDestroy, self._graph)
+        stream.context.release_with(self, cu.cuGraphExecDestroy, self._graph)
 
     def replay(self) -> None:
-        with self._hold_stream() as stream:
+        with self._stream as stream:
             checked(cu.cuGraphLaunch(self._graph, stream))
 
     def time(self, repeats: int = 1) -> float:
-        with self._hold_stream() as stream, _events(2) as (start, end):
+        with self._stream as stream, _events(2) as (start, end):
             checked(cu.cuEventRecord(start, stream))
             for _ in range(repeats):
                 checked(cu.cuGraphLaunch(self._graph, stream))
@@ -56,7 +48,7 @@ class CudaProgram(Program):
 
     def time_launches(self) -> list[float]:
         """Events between the launches keep them from overlapping, and add microseconds to each."""
-        with self._hold_stream() as stream, _events(len(self._nodes) + 1) as events:
+        with self._stream as stream, _events(len(self._nodes) + 1) as events:
             steps = [step for pair in zip(self._nodes, events[1:], strict=True) for step in pair]
             graph = _instantiate([events[0], *steps])
             try:

@@ -6,10 +6,10 @@
 
 constexpr int WARPS = THREADS / WARP, ROUNDS = CEIL_DIV(HEAD_SIZE, WARP);
 
-template <typename T> INLINE void load_elements(float (&elements)[ROUNDS], const T *head) {
+template <typename T> INLINE void load_elements(float (&elements)[ROUNDS], const T *page, int slot) {
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int element = round * WARP + lane_index();
-        elements[round] = element < HEAD_SIZE ? to_float(head[element]) : 0;
+        elements[round] = element < HEAD_SIZE ? element_at(page, slot * HEAD_SIZE + element) : 0;
     }
 }
 
@@ -19,15 +19,15 @@ KERNEL void __launch_bounds__(THREADS) attend_plain(const Operands op) {
     if (token >= *op.count)
         return;
     const int64_t offset = (int64_t(token) * QUERY_HEADS + head) * HEAD_SIZE;
-    const Keys keys(op, token, head / GROUP_HEADS);
+    const KeyPages keys(op, token, head / GROUP_HEADS);
     const int last = op.positions[token];
 
     float query[ROUNDS], mixed[ROUNDS] = {}, best = LOWEST_SCORE, total = 0;
-    load_elements(query, op.queries + offset);
+    load_elements(query, op.queries + offset, 0);
     for (int position = first_visible(op, last) + warp_index(); position <= last; position += WARPS) {
         float key[ROUNDS], value[ROUNDS], score = 0;
-        load_elements(key, keys.at(position));
-        load_elements(value, keys.at(position) + VALUES_OFFSET);
+        load_elements(key, keys.holding(position), position % PAGE);
+        load_elements(value, keys.holding(position) + VALUES_OFFSET, position % PAGE);
         UNROLL for (int round = 0; round < ROUNDS; round++) score += query[round] * key[round];
         score = op.scale * warp_sum(score);
         const float raised = fmaxf(best, score);

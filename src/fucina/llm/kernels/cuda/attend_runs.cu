@@ -37,22 +37,37 @@ INLINE void stage_queries(const Operands &op, const Run &run) {
     }
 }
 
-// Positions outside [first, last] may hold anything, or have no page. They are staged as zeros.
-INLINE void copy_step(const Keys &keys, int step, int first, int last) {
-    UNROLL for (int slot = 0; slot < KEYS; slot += PAGE) {
-        const int start = step * KEYS + slot;
-        const half *page = keys.at(min(max(start, first), last) / PAGE * PAGE);
-        UNROLL for (int round = 0; round < CEIL_DIV(PAGE * PIECES, THREADS); round++) {
-            const int i = round * THREADS + threadIdx.x, row = i / PIECES, piece = i % PIECES;
-            if (PAGE * PIECES % THREADS && row >= PAGE)
-                break;
-            const bool inside = HEAD_SIZE % 16 == 0 || 8 * piece < HEAD_SIZE;
-            const bool wanted = inside && first <= start + row && start + row <= last;
-            const half *key = page + row * HEAD_SIZE + (inside ? 8 * piece : 0);
-            const int place = (slot + row) * PITCH + piece;
-            copy_async(staged_keys(step % 2) + place, key, wanted);
-            copy_async(staged_values(step % 2) + place, key + VALUES_OFFSET, wanted);
-        }
+// Stages a page. Positions outside [first, last] may hold anything, and become zeros.
+INLINE void copy_page(uint4 *target, const KV *page, int first, int last) {
+    constexpr int ROUNDS = CEIL_DIV(PAGE * PIECES, THREADS);
+    Piece codes[ROUNDS];
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        const int i = round * THREADS + threadIdx.x, slot = i / PIECES, piece = i % PIECES;
+        if (PAGE * PIECES % THREADS && slot >= PAGE)
+            break;
+        const bool inside = HEAD_SIZE % 16 == 0 || 8 * piece < HEAD_SIZE;
+        const bool wanted = inside && first <= slot && slot <= last;
+        const int index = slot * HEAD_SIZE + (inside ? 8 * piece : 0);
+        if constexpr (!QUANTISED_KV)
+            copy_async(target + slot * PITCH + piece, page + index, wanted);
+        else if (wanted)
+            codes[round].load(page, index);
+    }
+    UNROLL for (int round = 0; round < ROUNDS * QUANTISED_KV; round++) {
+        const Piece &from = codes[round];
+        if (const int i = round * THREADS + threadIdx.x; i < PAGE * PIECES)
+            target[i / PIECES * PITCH + i % PIECES] =
+                make_uint4(from.halves(0), from.halves(1), from.halves(2), from.halves(3));
+    }
+}
+
+INLINE void copy_step(const KeyPages &keys, int step, int first, int last) {
+    UNROLL for (int row = 0; row < KEYS; row += PAGE) {
+        const int start = step * KEYS + row;
+        const KV *page = keys.holding(min(max(start, first), last)); // Others may have no page.
+        copy_page(staged_keys(step % 2) + row * PITCH, page, first - start, last - start);
+        copy_page(staged_values(step % 2) + row * PITCH, page + VALUES_OFFSET, first - start,
+                  last - start);
     }
     commit_copies();
 }
@@ -175,7 +190,7 @@ KERNEL void __launch_bounds__(THREADS) attend_runs(const Operands op) {
     const int position = op.positions[token];
     const Run run = {token, tokens * GROUP_HEADS, position, position + tokens - 1};
     const int first = first_visible(op, position), last = run.last_position;
-    const Keys keys(op, token, blockIdx.x);
+    const KeyPages keys(op, token, blockIdx.x);
     copy_step(keys, first / KEYS, first, last);
     stage_queries(op, run);
 

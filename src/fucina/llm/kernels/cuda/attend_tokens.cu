@@ -47,35 +47,32 @@ INLINE int quarter() { return lane_index() % 4; }
 
 // A lane's part of 16 positions. Those that are not visible may hold anything, and read as zeros.
 struct Step {
-    uint4 keys[2][KEY_VECTORS];     // Positions octant and octant + 8; elements 32i + 8 * quarter.
-    uint4 values[4][VALUE_VECTORS]; // Positions `position_of`; elements 64i + 8 * octant.
+    Piece keys[2][KEY_VECTORS];     // Positions octant and octant + 8; elements 32i + 8 * quarter.
+    Piece values[4][VALUE_VECTORS]; // Positions `position_of`; elements 64i + 8 * octant.
     int first, last;                // The visible positions, counted from the step's first.
 
     static METHOD int position_of(int i) { return i / 2 * 8 + 2 * quarter() + i % 2; }
     METHOD bool visible(int position) const { return first <= position && position <= last; }
 
-    METHOD Step(const half *page, int first, int last) : first(first), last(last) {
+    METHOD Step(const KV *page, uint32_t start, int first_position, int last_position)
+        : first(first_position - start), last(last_position - start) {
+        const auto load = [&](Piece &piece, const KV *from, int position, int element) {
+            if (visible(position) && (HEAD_SIZE % 64 == 0 || element < HEAD_SIZE))
+                piece.load(from, (start % PAGE + position) * HEAD_SIZE + element);
+        };
         UNROLL for (int i = 0; i < 2; i++) {
             UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
-                keys[i][vector] = load(page, 8 * i + octant(), 32 * vector + 8 * quarter());
+                load(keys[i][vector], page, 8 * i + octant(), 32 * vector + 8 * quarter());
             }
         }
         UNROLL for (int i = 0; i < 4; i++) {
             UNROLL for (int vector = 0; vector < VALUE_VECTORS; vector++) {
-                values[i][vector] =
-                    load(page + VALUES_OFFSET, position_of(i), 64 * vector + 8 * octant());
+                load(values[i][vector], page + VALUES_OFFSET, position_of(i),
+                     64 * vector + 8 * octant());
             }
         }
     }
-
-    METHOD uint4 load(const half *page, int position, int element) const {
-        const bool wanted = visible(position) && (HEAD_SIZE % 64 == 0 || element < HEAD_SIZE);
-        const uint4 *address = reinterpret_cast<const uint4 *>(page + position * HEAD_SIZE + element);
-        return wanted ? __ldcg(address) : uint4{};
-    }
 };
-
-INLINE uint32_t word_of(const uint4 &v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // A warp's running attention. Scores are [head][position], but `mixed` is [element][head], so that
 // the weights leave the first product as the second wants them, and no half of a tile is wasted.
@@ -103,9 +100,9 @@ class Attention {
         UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
             const half2 *q = query[vector];
             UNROLL for (int i = 0; i < 2; i++) {
-                const uint4 &key = step.keys[i][vector];
-                mma(products[i], {q[0], 0, q[1], 0}, key.x, key.y);
-                mma(products[i], {q[2], 0, q[3], 0}, key.z, key.w);
+                const Piece &key = step.keys[i][vector];
+                mma(products[i], {q[0], 0, q[1], 0}, key.halves(0), key.halves(1));
+                mma(products[i], {q[2], 0, q[3], 0}, key.halves(2), key.halves(3));
             }
         }
         UNROLL for (int i = 0; i < 4; i++) {
@@ -141,8 +138,8 @@ class Attention {
                 half2 transposed[4];
                 UNROLL for (int i = 0; i < 4; i++) {
                     mixed[vector][word][i] *= kept_of[i % 2];
-                    transposed[i] = __byte_perm(word_of(step.values[i / 2 * 2][vector], word),
-                                                word_of(step.values[i / 2 * 2 + 1][vector], word),
+                    transposed[i] = __byte_perm(step.values[i / 2 * 2][vector].halves(word),
+                                                step.values[i / 2 * 2 + 1][vector].halves(word),
                                                 i % 2 ? 0x7632 : 0x5410);
                 }
                 mma(mixed[vector][word], transposed, first_weights, last_weights);
@@ -177,14 +174,7 @@ INLINE void merge(const Operands &op, const Attention &attention, int splits, in
     }
 }
 
-INLINE void prefetch_step(const Keys &keys, int step, int end) {
-    if (PREFETCH_STEPS && lane_index() == 0 && step < end) {
-        prefetch_to_l2(keys.at(step * STEP), STEP * HEAD_SIZE * sizeof(half));
-        prefetch_to_l2(keys.at(step * STEP) + VALUES_OFFSET, STEP * HEAD_SIZE * sizeof(half));
-    }
-}
-
-KERNEL void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attend_tokens(const Operands op) {
+KERNEL void __launch_bounds__(THREADS) attend_tokens(const Operands op) {
     const int token = blockIdx.z;
     if (token >= *op.count)
         return await_inputs();
@@ -199,19 +189,17 @@ KERNEL void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attend_tokens(const Oper
     const int kv_head = blockIdx.y / BLOCKS_PER_GROUP, skipped = blockIdx.y % BLOCKS_PER_GROUP * HEADS;
     const int heads = min(GROUP_HEADS - skipped, HEADS);
     const int64_t offset = (int64_t(token) * QUERY_HEADS + kv_head * GROUP_HEADS + skipped) * HEAD_SIZE;
-    const Keys keys(op, token, kv_head);
-    const half *page = start < end ? keys.at(start * STEP) : nullptr;
-    UNROLL for (int i = 0; i < PREFETCH_STEPS; i++) prefetch_step(keys, start + i * WARPS, end);
+    const KeyPages keys(op, token, kv_head);
+    const KV *page = start < end ? keys.holding(start * STEP) : nullptr;
     await_inputs();
 
     Attention attention;
     for (int step = start; step < end; step += WARPS) {
-        const Step loaded(page, first - step * STEP, last - step * STEP);
+        const Step loaded(page, step * STEP, first, last);
         if (step == start) // After the keys, so that both are in flight together.
             attention.load_queries(op.queries + offset, heads);
         if (step + WARPS < end)
-            page = keys.at((step + WARPS) * STEP);
-        prefetch_step(keys, step + PREFETCH_STEPS * WARPS, end);
+            page = keys.holding((step + WARPS) * STEP);
         attention.add(loaded, op.scale * LOG2_E);
     }
     merge(op, attention, splits, heads, op.out + offset);

@@ -6,26 +6,28 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scra
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, kernel
-from fucina.llm.kernels.operations import PAGE, Attend
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, Terms, kernel
+from fucina.llm.kernels.operations import PAGE, Attend, Batch, KvLayer, head_page_length
 
 _MOST_SINGLE_TOKENS = 64
 """A step up to this size is taken to be mostly decoding."""
 
-_BATCH = (
+BATCH = (
     reads("count", np.int32, (1,)),
     reads("positions", np.int32, ("capacity",)),
     reads("sequences", np.int32, ("capacity",)),
 )
+PAGE_TABLE = reads("page_table", np.int32, ("table_rows", "table_pages"))
+POOL = "KV", ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE"), 16
 _HALF_PRODUCTS = Tolerance(of_peak=2e-3)
 
 
 def _contract(name: str, tolerance: Tolerance, *others: Operand) -> Contract:
     heads = ("capacity", "QUERY_HEADS * HEAD_SIZE")
     operands = (
-        *_BATCH,
-        reads("page_table", np.int32, ("table_rows", "table_pages")),
-        reads("pool", "KV", ("pages", "layers", 2, "KV_HEADS", "PAGE * HEAD_SIZE"), alignment=16),
+        *BATCH,
+        PAGE_TABLE,
+        reads("pool", *POOL),
         reads("queries", np.float32, heads, alignment=16),
         writes("out", np.float32, heads, alignment=16, tolerance=tolerance),
     )
@@ -47,15 +49,15 @@ _ATTEND_RUNS = _contract(
 )
 _FIND_RUNS = Contract(
     "find_runs",
-    (*_BATCH, writes("runs", np.int32, (1,)), writes("starts", np.int32, ("capacity + 1",))),
+    (*BATCH, writes("runs", np.int32, (1,)), writes("starts", np.int32, ("capacity + 1",))),
 )
 
 
 def lower_attention(context: Context, op: Attend) -> list[Launch]:
     heads, capacity = op.kv.heads, op.out.shape[0]
-    if op.kv.pool.dtype != np.float16 or heads.size % 8 or heads.size > 256 or op.scale <= 0:
+    if op.kv.pool.dtype == np.float32 or heads.size % 8 or heads.size > 256 or op.scale <= 0:
         return [_bind(_ATTEND_PLAIN, op, Grid((capacity, heads.query), 256), {})]
-    if capacity <= _MOST_SINGLE_TOKENS or heads.query // heads.kv > 64:
+    if context.deterministic or capacity <= _MOST_SINGLE_TOKENS or heads.query // heads.kv > 64:
         return [_by_tokens(context, op)]
     return _by_runs(context, op)
 
@@ -67,15 +69,17 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
     blocks = capacity * head_blocks
     warps = TUNE.get("attend_warps", 8) if blocks <= context.gpu.multiprocessors else 4
     splits = max(TUNE.get("attend_per_sm", 1) * context.gpu.multiprocessors // blocks, 1)
+    if context.deterministic:
+        warps, splits = 8, 1
     partial = (heads.size + 4) * 4
     return _bind(
         _ATTEND_TOKENS,
         op,
         Grid((splits, head_blocks, capacity), 32 * warps, warps * block_heads * partial),
         {
-            "RESIDENT_BLOCKS": TUNE.get("attend_resident", 1),
+            
             "UNSPLIT_STEPS": TUNE.get("unsplit", 3) * warps,
-            "PREFETCH_STEPS": TUNE.get("steps_ahead", 2),
+            
         },
         partials=context.workspace(
             (blocks * splits * block_heads if splits > 1 else 1, heads.size + 4), np.float32
@@ -116,27 +120,33 @@ def _by_runs(context: Context, op: Attend) -> list[Launch]:
 def _bind(
     contract: Contract, op: Attend, grid: Grid, constants: dict[str, Constant], **others: Buffer
 ) -> Launch:
-    heads = op.kv.heads
-    return kernel(
-        contract,
-        THREADS=grid.threads,
-        QUERY_HEADS=heads.query,
-        KV_HEADS=heads.kv,
-        HEAD_SIZE=heads.size,
-        KV=op.kv.pool.dtype,
-        PAGE=PAGE,
-        **constants,
-    ).bind(
+    paging_constants, arguments = paging_terms(op.batch, op.kv)
+    return kernel(contract, THREADS=grid.threads, **paging_constants, **constants).bind(
         grid,
-        count=op.batch.count,
-        positions=op.batch.positions,
-        sequences=op.batch.sequences,
-        page_table=op.batch.page_table,
-        pool=op.kv.pool,
+        **arguments,
         queries=op.queries,
         out=op.out,
-        layer=op.kv.layer,
         window=min(op.window, 2**31 - 1),
         scale=op.scale,
         **others,
     )
+
+
+def paging_terms(batch: Batch, kv: KvLayer) -> Terms:
+    """Return what `BATCH`, `PAGE_TABLE` and `POOL` ask for."""
+    constants: dict[str, Constant] = {
+        "QUERY_HEADS": kv.heads.query,
+        "KV_HEADS": kv.heads.kv,
+        "HEAD_SIZE": kv.heads.size,
+        "KV": kv.pool.dtype,
+        "PAGE": PAGE,
+        "HEAD_PAGE": head_page_length(kv.heads.size, kv.pool.dtype),
+    }
+    return constants, {
+        "count": batch.count,
+        "positions": batch.positions,
+        "sequences": batch.sequences,
+        "page_table": batch.page_table,
+        "pool": kv.pool,
+        "layer": kv.layer,
+    }

@@ -8,19 +8,20 @@ from fucina.device.cuda import Gpu
 from fucina.llm.formats import Format
 from fucina.llm.kernels import operations
 from fucina.llm.kernels.backend import Backend, Workspace
-from fucina.llm.kernels.cuda import attention, experts, layout, products, tokens
+from fucina.llm.kernels.cuda import attention, experts, layout, products, qkv, tokens
 from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context
 
 
 class CudaBackend(Backend):
-    layout = "cuda-strips-1"
+    layout = "cuda-strips-2"
     buckets = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     transposed_keys = False
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, deterministic: bool = False) -> None:
+        """If `deterministic`, a token's logits are the same bits in a step of any size."""
         super().__init__(device)
         assert isinstance(device, Gpu)
-        self._gpu = device
+        self._gpu, self._deterministic = device, deterministic
         self._arrivals = device.allocate((ARRIVAL_COUNTERS,), np.uint32)
 
     def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:
@@ -30,16 +31,16 @@ class CudaBackend(Backend):
         return layout.pack(weight_format, blocks)
 
     def lower(self, operation: operations.Operation, workspace: Workspace) -> list[Launch]:
-        context = Context(self._gpu, workspace, self._arrivals)
+        context = Context(self._gpu, workspace, self._arrivals, self._deterministic)
         match operation:
             case operations.Lookup():
                 return [tokens.lower_lookup(operation)]
             case operations.Turns():
                 return [tokens.lower_turns(operation)]
             case operations.Product():
-                return products.lower_product(context, operation)
+                return products.lower_product(context, products.Job(operation))
             case operations.ProjectQkv():
-                return products.lower_qkv(context, operation)
+                return qkv.lower_qkv(context, operation)
             case operations.Attend():
                 return attention.lower_attention(context, operation)
             case operations.MixExperts():

@@ -11,7 +11,10 @@ from fucina.llm.kernels.backend import Workspace
 import os, json
 TUNE = json.loads(os.environ.get("FUCINA_TUNE", "{}"))
 
-ARRIVAL_COUNTERS = 4096
+ARRIVAL_COUNTERS = 16384
+
+Terms = tuple[dict[str, Constant], dict[str, Buffer | float | None]]
+"""Some of a kernel's constants, and some of a launch's arguments."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Context:
     workspace: Workspace
     arrivals: Buffer
     """Counters by which the blocks that share a sum find their last. Zero between launches."""
+    deterministic: bool
 
 
 def kernel(contract: Contract, source: str | None = None, /, **constants: Constant) -> Kernel:

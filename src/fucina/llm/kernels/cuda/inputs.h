@@ -27,10 +27,9 @@ template <int PAIR_STRIDE> struct Octet {
         }
     }
 
-    // The bits of the largest magnitude. Unlike fmaxf, comparing them does not drop a NaN.
     METHOD uint32_t peak_bits() const {
         uint32_t peak = 0;
-        UNROLL for (float value : values) peak = max(peak, __float_as_uint(value) & 0x7fffffffu);
+        UNROLL for (float value : values) peak = max(peak, magnitude_bits(value));
         return peak;
     }
 };

@@ -64,11 +64,18 @@ def pack(weight_format: Format, blocks: Array) -> Array:
 def _code_planes(codes: Array, bits: int) -> list[Array]:
     words = codes.reshape(len(codes), -1, GROUP).view(np.uint32)  # Four columns in each.
     if bits == 8:
-        return _vectors(words)
-    planes = _vectors(_interleave(words, 4))
+        return _vectors(_swap_middle_bytes(words))
+    planes = _vectors(_swap_middle_bytes(_interleave(words, 4)))
     if bits > 4:
-        planes.append(_paired(_interleave(words >> 4, bits - 4)))
+        planes.append(_paired(_swap_middle_bytes(_interleave(words >> 4, bits - 4))))
     return planes
+
+
+def _swap_middle_bytes(words: Array) -> Array:
+    """Put neighbouring columns 16 bits apart, where one mask turns both into halves."""
+    difference = (words ^ words >> 8) & np.uint32(0xFF00)
+    swapped: Array = words ^ difference * np.uint32(0x101)
+    return swapped
 
 
 def _interleave(words: Array, bits: int) -> Array:

@@ -10,8 +10,9 @@
 constexpr int WARPS = THREADS / WARP, WARP_TILES = GATED ? 1 : 2, OCTETS = TOKENS / 8;
 constexpr int PIECES = STRIP_COLUMNS / 8; // Of 16 bytes, in a token's part of a stage.
 
-// A warpgroup's products may still be reading the stage before the current one.
-constexpr int STRIPS_AHEAD = STAGES - 1 - WARPGROUPS;
+// Two strips of input are on their way while one is multiplied. With warpgroups, the products of
+// the strip before that may not have finished either.
+constexpr int STAGES = 3 + WARPGROUPS;
 
 // [tile][8 * octet + 2 * quarter + i][2 * pair + row] is at [tile][octet][2 * row + i] of a lane.
 using Accumulators = float[2][OCTETS][4];
@@ -20,7 +21,7 @@ struct BlockTokens {
     int count, expert;
     int out_rows[TOKENS];
     float factors[TOKENS];
-    int64_t pool_slots[QKV ? TOKENS : 1];
+    int64_t pool_slots[PAGED ? TOKENS : 1];
 
     METHOD int in_row(int index) const { return out_rows[index] / (ROUTED && GATED ? USED : 1); }
 
@@ -37,7 +38,7 @@ struct BlockTokens {
                 continue;
             }
             out_rows[index] = ROUTED ? op.members[chosen * op.most_members + token] : token;
-            if constexpr (QKV)
+            if constexpr (PAGED)
                 pool_slots[index] = pool_slot(op, token);
         }
         __syncthreads();
@@ -86,8 +87,7 @@ class InputCopier {
         }
     }
 
-    // Commits a group of copies, which is empty past the `end`.
-    METHOD void copy(int strip, int end) const {
+    METHOD void copy(uint32_t strip, uint32_t end) const {
         uint4 *target = staged_piece(strip, index_of(0), threadIdx.x % PIECES);
         if (strip < end && (TOKENS >= STRIDE || index_of(0) < TOKENS)) {
             UNROLL for (int round = 0; round < ROUNDS; round++) {
@@ -104,49 +104,61 @@ template <typename Format> INLINE void unpack(half2 (&fragment)[4], const Format
     UNROLL for (int i = 0; i < 4; i++) fragment[i] = slot.halves(i % 2, word, i / 2);
 }
 
-// Multiplies 32 columns, words `word` and `word + 1` of each slot: `weights` is [word][tile].
-INLINE void multiply_words(Accumulators &sums, half2 (&weights)[2][2][4], int strip, int word) {
 #if WARPGROUPS
-    UNROLL for (int i = 0; i < 16; i++) pin(weights[i / 8][i / 4 % 2][i % 4]);
+// Ends with a barrier. A block's second warpgroup waits there before its products and not after, so
+// one unpacks while the other multiplies. `load_next` may overwrite the slots.
+template <typename First, typename Second, typename LoadNext>
+INLINE void multiply_strips(Accumulators &sums, const First &first, const Second &second, int strip,
+                            LoadNext load_next) {
+    half2 weights[WORDS][2][4];
+    UNROLL for (int word = 0; word < WORDS; word++) {
+        unpack(weights[word][0], first, word);
+        unpack(weights[word][1], second, word);
+        UNROLL for (int i = 0; i < 8; i++) pin(weights[word][i / 4][i % 4]);
+    }
+    load_next();
+
+    const bool follows = THREADS > 4 * WARP && threadIdx.x >= 4 * WARP;
+    sync_block_if(follows);
     begin_products();
-    UNROLL for (int i = 0; i < 4; i++) {
-        UNROLL for (int octet = 0; octet < OCTETS; octet += 8) {
-            warpgroup_mma(sums[i % 2] + octet, weights[i / 2][i % 2],
-                          staged_piece(strip, 8 * octet, word / 4 * 8), word % 4 + i / 2);
-        }
+    UNROLL for (int i = 0; i < 2 * WORDS; i++) {
+        const int word = i / 2, offset = word / 4 * TOKENS * 128 + word % 4 * 32;
+        warpgroup_mma(sums[i % 2], weights[word][i % 2], staged_piece(strip, 0, 0), offset);
     }
     commit_products();
-    wait_for_products<1>(); // These run while the next words are unpacked.
-#else
-    const uint4 *pieces = staged_piece(strip, lane_index() % 8, 2 * word + lane_index() / 8);
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        half2 x[4];
-        load_matrices(x, pieces + octet * 8 * 8);
-        UNROLL for (int i = 0; i < 4; i++) {
-            mma(sums[i % 2][octet], weights[i / 2][i % 2], x[i / 2 * 2], x[i / 2 * 2 + 1]);
-        }
-    }
-#endif
+    sync_block_if(!follows);
+    wait_for_products();
+    UNROLL for (int i = 0; i < 8 * OCTETS; i++) pin(sums[i / 4 % 2][i / 8][i % 4]);
 }
-
-template <typename First, typename Second>
-INLINE void multiply_strips(Accumulators &sums, const First &first, const Second &second,
-                            int strip) {
+#else
+// Ends with a barrier. `load_next` may overwrite the slots, so they are taken by value.
+template <typename First, typename Second, typename LoadNext>
+INLINE void multiply_strips(Accumulators &sums, const First first, const Second second, int strip,
+                            LoadNext load_next) {
+    load_next();
     UNROLL for (int word = 0; word < WORDS; word += 2) {
-        half2 weights[2][2][4];
+        half2 weights[2][2][4], x[4];
         UNROLL for (int i = 0; i < 2; i++) {
             unpack(weights[i][0], first, word + i);
             unpack(weights[i][1], second, word + i);
         }
-        multiply_words(sums, weights, strip, word);
+        const uint4 *pieces = staged_piece(strip, lane_index() % 8, 2 * word + lane_index() / 8);
+        UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+            load_matrices(x, pieces + octet * 8 * 8);
+            UNROLL for (int i = 0; i < 4; i++) {
+                mma(sums[i % 2][octet], weights[i / 2][i % 2], x[i / 2 * 2], x[i / 2 * 2 + 1]);
+            }
+        }
     }
+    __syncthreads();
 }
+#endif
 
-INLINE void settle(Accumulators &sums) {
-    if constexpr (WARPGROUPS) {
-        wait_for_products<0>();
-        UNROLL for (int i = 0; i < 8 * OCTETS; i++) pin(sums[i / 4 % 2][i / 8][i % 4]);
-    }
+// This thread's copies are for all to use after the next barrier.
+INLINE void await_copies() {
+    wait_for_copies<0>();
+    if constexpr (WARPGROUPS)
+        publish_to_products();
 }
 
 // Blocks that split the columns leave their sums in memory, and the last adds them up in order.
@@ -199,7 +211,7 @@ INLINE void finish_tiles(const Operands &op, const Share &share, const BlockToke
                 continue;
             const float factor = tokens.factors[index];
             const float *own = sums[tile][i / 2] + i % 2, *gate = sums[1][i / 2] + i % 2;
-            finish(op, share, {tokens.out_rows[index], op.scale, tokens.pool_slots[QKV ? index : 0]},
+            finish(op, share, {tokens.out_rows[index], op.scale, tokens.pool_slots[PAGED ? index : 0]},
                    row, {{factor * own[0], factor * own[2]}, {factor * gate[0], factor * gate[2]}},
                    biases, turns[i]);
         }
@@ -246,33 +258,36 @@ template <typename First, typename Second> struct Matmul {
 
         const int start = blockIdx.z * STRIPS / gridDim.z, end = (blockIdx.z + 1) * STRIPS / gridDim.z;
         const TilePair<First, Second> tiles(op, share, tokens.expert);
-        First next_first;
-        Second next_second;
-        tiles.load(next_first, next_second, start);
+        First first;
+        Second second;
+        tiles.load(first, second, start);
         tiles.prefetch(start + 1, min(start + 1 + PREFETCH_STRIPS, end));
         if constexpr (!ROUTED)
             await_inputs();
         const InputCopier input(op, tokens);
-        UNROLL for (int i = 0; i < STRIPS_AHEAD; i++) input.copy(start + i, end);
+        input.copy(start, end);
+        input.copy(start + 1, end);
         for (int index = threadIdx.x; index < tokens.count; index += THREADS)
             tokens.factors[index] = op.factors[tokens.in_row(index)];
+        await_copies();
+        __syncthreads();
 
         Accumulators sums = {};
-        settle(sums);
         NO_UNROLL for (int strip = start; strip < end; strip++) {
-            const First first = next_first;
-            const Second second = next_second;
-            wait_for_copies<STRIPS_AHEAD - 1>();
-            if constexpr (WARPGROUPS)
-                publish_to_products();
-            __syncthreads(); // This strip's input is here, and the oldest stage is free.
-            if (strip + 1 < end)
-                tiles.load(next_first, next_second, strip + 1);
-            tiles.prefetch(strip + 1 + PREFETCH_STRIPS, min(strip + 2 + PREFETCH_STRIPS, end));
-            input.copy(strip + STRIPS_AHEAD, end);
-            multiply_strips(sums, first, second, strip);
+            await_copies();
+#if WARPGROUPS && EARLY_LOAD
+            const First a = first; const Second b = second;
+            if (strip + 1 < end) tiles.load(first, second, strip + 1);
+            input.copy(strip + 2, end);
+            multiply_strips(sums, a, b, strip, [&] {});
+#else
+            input.copy(strip + 2, end);
+            multiply_strips(sums, first, second, strip, [&] {
+                if (strip + 1 < end)
+                    tiles.load(first, second, strip + 1);
+            });
+#endif
         }
-        settle(sums);
         if (gather_splits(op, sums))
             finish_tiles(op, share, tokens, sums);
     }

@@ -41,8 +41,8 @@ INLINE void stage_bytes(const Octet<2> &input, int octet, bool wanted) {
     }
     int sum = 0;
     UNROLL for (int i = 0; i < 2; i++) {
-        words[i] = __byte_perm(__byte_perm(codes[4 * i], codes[4 * i + 1], 0x40),
-                               __byte_perm(codes[4 * i + 2], codes[4 * i + 3], 0x40), 0x5410);
+        words[i] = __byte_perm(__byte_perm(codes[4 * i], codes[4 * i + 2], 0x40),
+ __byte_perm(codes[4 * i + 1], codes[4 * i + 3], 0x40), 0x5410);
         sum = dot_bytes(0x01010101, words[i], sum);
     }
     sum = warp_sum<2>(sum);

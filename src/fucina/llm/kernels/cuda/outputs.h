@@ -1,7 +1,7 @@
 // What becomes of a product's sums, two neighbouring rows at a time.
 //
 // A product has one matrix; or, if GATED, a second as its gate; or, if QKV, three side by side,
-// whose keys and values go to the pool. Each block works on one of those that stand side by side.
+// of which a block works on one. If PAGED, the second and third give keys and values for the pool.
 #pragma once
 
 #include "strips.h"
@@ -62,7 +62,7 @@ INLINE const uint8_t *tile_bytes(const uint8_t *weights, int expert, int tile) {
 
 // Returns the element of the pool at which a token's key for the first head starts.
 INLINE int64_t pool_slot(const Operands &op, int token) {
-    if constexpr (!QKV)
+    if constexpr (!PAGED)
         return 0;
     const int position = op.positions[token];
     const int64_t page = op.page_table[op.sequences[token] * op.table_pages + position / PAGE];
@@ -96,11 +96,6 @@ INLINE float activate(float x) {
     return __fdividef(x, 1 + __expf(-inner));
 }
 
-INLINE void store_pair(float *at, float2 pair) { *reinterpret_cast<float2 *>(at) = pair; }
-INLINE void store_pair(half *at, float2 pair) {
-    *reinterpret_cast<half2 *>(at) = to_half2(pair.x, pair.y);
-}
-
 struct Destination {
     int out_row;
     float scale;
@@ -123,14 +118,14 @@ INLINE void finish(const Operands &op, const Share &share, const Destination &to
     else
         y = make_float2(activate(y.x), activate(y.y));
     if constexpr (TURNED)
-        y = make_float2(y.x * turn.x - y.y * turn.y, y.x * turn.y + y.y * turn.x);
+        y = rotate(y, turn);
 
-    if (share.matrix > 0) {
+    if (PAGED && share.matrix > 0) {
         const int head = (share.matrix - 1) * KV_HEADS + row / HEAD_SIZE;
         return store_pair(op.pool + to.pool_slot + head * PAGE * HEAD_SIZE + row % HEAD_SIZE, y);
     }
     // Each element has one writer, so an atomic sum is repeatable. It spares a wait for memory.
-    float *out = op.out + int64_t(to.out_row) * ROWS0 + row;
+    float *out = op.out + int64_t(to.out_row) * OUT_WIDTH + share.pick(0, ROWS0, ROWS0 + ROWS1) + row;
     y = make_float2(to.scale * y.x, to.scale * y.y);
     if constexpr (ROWS0 % 2 == 0) {
         ACCUMULATE ? add_to_pair(reinterpret_cast<float2 *>(out), y) : store_pair(out, y);

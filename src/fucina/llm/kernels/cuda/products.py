@@ -12,7 +12,7 @@ from fucina.device.kernel import Constant
 from fucina.errors import UnsupportedError
 from fucina.llm.formats import F32, Format
 from fucina.llm.kernels.cuda import layout
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, kernel
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, Terms, kernel
 from fucina.llm.kernels.cuda.layout import GROUP, STRIP_COLUMNS, TILE_ROWS
 from fucina.llm.kernels.operations import PAGE, Affine, Product, ProjectQkv
 
@@ -46,17 +46,17 @@ def _matrices_and_outputs(tolerance: Tolerance) -> tuple[Operand, ...]:
             for i in range(3)
         ),
         *(reads(f"bias{i}", np.float32, (f"ROWS{i}",), when=f"BIASED{i}") for i in range(3)),
-        updates("out", np.float32, ("out_rows", "ROWS0"), alignment=8, tolerance=tolerance),
-        reads("positions", np.int32, ("out_rows",), when="QKV"),
-        reads("sequences", np.int32, ("out_rows",), when="QKV"),
-        reads("page_table", np.int32, ("table_rows", "table_pages"), when="QKV"),
+        updates("out", np.float32, ("out_rows", "OUT_WIDTH"), alignment=8, tolerance=tolerance),
+        reads("positions", np.int32, ("out_rows",), when="PAGED"),
+        reads("sequences", np.int32, ("out_rows",), when="PAGED"),
+        reads("page_table", np.int32, ("table_rows", "table_pages"), when="PAGED"),
         reads("turns", np.float32, ("out_rows", "HEAD_SIZE"), alignment=8, when="TURNED"),
         updates(
             "pool",
             "KV",
             ("pages", "layers", 2, "KV_HEADS", "PAGE * HEAD_SIZE"),
             alignment=8,
-            when="QKV",
+            when="PAGED",
             tolerance=replace(tolerance, relative=2**-11),
         ),
     )
@@ -92,19 +92,20 @@ _MATMUL = Contract(
 class Job:
     """A product, with what the kernels can fuse into it.
 
-    With `qkv`, it gives the queries, and keys and values besides. With `used`, its matrices have
-    experts: a gated product then has `used` rows of output for each token, and the other as many
-    rows of input.
+    Where its matrices have experts, a gated product has `used` rows of output for each token, and
+    the other as many rows of input.
     """
 
     product: Product
-    qkv: ProjectQkv | None = None
+    beside: tuple[Affine, ...] = ()
+    """The key and value matrices. Their outputs follow the product's own, or go to a pool."""
+    paged: ProjectQkv | None = None
+    """Gives the turns and the pool, if the product is to see to those."""
     used: int = 1
 
     @property
     def affines(self) -> list[Affine]:
-        others = (self.qkv.key, self.qkv.value) if self.qkv else (self.product.gate,)
-        return [self.product.affine, *filter(None, others)]
+        return [self.product.affine, *filter(None, [self.product.gate]), *self.beside]
 
     @property
     def formats(self) -> list[Format]:
@@ -120,20 +121,13 @@ class Job:
 
     def blocks(self, tiles: int) -> int:
         """Return how many blocks cover the rows, if each takes so many tiles of one matrix."""
-        side_by_side = self.affines if self.qkv else self.affines[:1]
+        side_by_side = self.product.affine, *self.beside
         return sum(ceil_div(affine.weights.rows, tiles * TILE_ROWS) for affine in side_by_side)
 
 
-def lower_product(context: Context, product: Product) -> list[Launch]:
-    return _lower(context, Job(product))
-
-
-def lower_qkv(context: Context, op: ProjectQkv) -> list[Launch]:
-    return _lower(context, Job(Product(op.batch.count, op.x, op.query, op.queries, op.norm), op))
-
-
-def _lower(context: Context, job: Job) -> list[Launch]:
-    if job.product.out.shape[0] == 1 or F32 in job.formats:  # Tensor cores would round F32.
+def lower_product(context: Context, job: Job) -> list[Launch]:
+    alone = job.product.out.shape[0] == 1 and not context.deterministic
+    if alone or F32 in job.formats:  # Tensor cores would round F32.
         return [matvec(context, job)]
     return matmul(context, job)
 
@@ -154,10 +148,12 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
         )
     tokens = 1 if job.experts else min(out_rows, most_tokens, 4)
     token_blocks = ceil_div(out_rows, tokens)
-    resident = TUNE.get("resident", 2)
+    threads = TUNE.get("threads", 512 if groups >= 128 else 256)
+    resident = TUNE.get("resident", 512 // threads)
+    per_sm = resident
     if stages_floats and product.gate or F32 in job.formats:
-        resident = 1
-    slots = int(TUNE.get("per_sm", 2) * gpu.multiprocessors)
+        threads, resident, per_sm = 256, 1, 2
+    slots = int(TUNE.get("per_sm", per_sm) * gpu.multiprocessors)
     tiles = min(ceil_div(job.blocks(1) * token_blocks, slots), job.blocks(1))
 
     constants, arguments = _matrix_and_output_terms(job)
@@ -165,7 +161,7 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
     return kernel(
         _matvec_contract(BYTE_INPUTS if stages_bytes else FLOAT_INPUTS),
         **constants | input_constants,
-        THREADS=TUNE.get("threads", 256),
+        THREADS=threads,
         RESIDENT_BLOCKS=resident,
         RING_REGISTERS=TUNE.get("ring", 64),
         PREFETCH_BYTES=TUNE.get("prefetch", 32 << 10),
@@ -175,7 +171,7 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
         STAGES_BYTES=stages_bytes,
         STAGES_FLOATS=stages_floats,
     ).bind(
-        Grid((job.blocks(tiles), token_blocks), TUNE.get("threads", 256), tokens * token_bytes),
+        Grid((job.blocks(tiles), token_blocks), threads, tokens * token_bytes),
         **arguments | inputs,
         scores=scores,
         tiles=tiles,
@@ -190,21 +186,24 @@ def matmul(
     out_rows = product.out.shape[0]
     quantised = all(weight_format.quantised for weight_format in job.formats)
     typical = ceil_div(out_rows, job.experts or 1)
-    most = TUNE.get("expert_tokens", 64) if job.experts else TUNE.get("tokens", 128)
+    most = TUNE.get("expert_tokens", 128) if job.experts else TUNE.get("tokens", 128)
     warpgroups = gpu.warpgroups and gpu.shared_bytes > 136 << 10 and TUNE.get("wgmma", True)
-    tokens = min(max(1 << (typical - 1).bit_length(), 8), most if quantised and warpgroups else 64)
+    tokens = min(max(1 << (typical - 1).bit_length(), 8), most if quantised and (warpgroups or TUNE.get("mma128")) else 64)
     warpgroups = warpgroups and tokens >= 64
     warps = TUNE.get(f"warps{tokens}", 8 if tokens == 128 or tokens == 64 and out_rows > 64 and not job.experts else 4)
     resident = {8: 4, 16: 4, 32: 3, 64: 2, 128: 2}[tokens] if quantised else 2
     resident = TUNE.get(f"resident{tokens}", max(resident * 4 // warps, 1))
-    stages = TUNE.get(f"stages{tokens}", 4)
+    stages = 3 + warpgroups
 
     # Each expert may end in a block that is not full.
     token_blocks = min(ceil_div(out_rows, tokens) + job.experts, out_rows)
     row_blocks = job.blocks(warps if product.gate else 2 * warps)
     blocks, strips = token_blocks * row_blocks, ceil_div(job.columns, STRIP_COLUMNS)
     slots = int(resident * gpu.multiprocessors * TUNE.get("fill", 1))
-    splits = max(min(slots // blocks, strips // TUNE.get("least_strips", 2)), 1)
+    splits = slots // blocks
+    if context.deterministic:  # The order of a sum must not depend on the step's size.
+        splits = 1 if job.experts else min(2 * gpu.multiprocessors // job.blocks(4 if product.gate else 8), 4)
+    splits = max(min(splits, strips // TUNE.get("least_strips", 2)), 1)
     partial_sums = (blocks * splits if splits > 1 else 1, 32 * warps * tokens)
 
     preparation = _to_halves(context, job)
@@ -215,9 +214,9 @@ def matmul(
         THREADS=32 * warps,
         RESIDENT_BLOCKS=resident,
         TOKENS=tokens,
-        STAGES=stages,
+        EARLY_LOAD=TUNE.get("early_load", tokens < 128),
         WARPGROUPS=warpgroups,
-        PREFETCH_STRIPS=TUNE.get("strips_ahead", 3) if tokens <= 64 else 0,
+        PREFETCH_STRIPS=TUNE.get("strips_ahead", 0),
     ).bind(
         Grid((token_blocks, row_blocks, splits), 32 * warps, stages * tokens * 2 * STRIP_COLUMNS),
         **arguments,
@@ -246,11 +245,7 @@ def _to_halves(context: Context, job: Job) -> Launch:
     )
 
 
-_Terms = tuple[dict[str, Constant], dict[str, Buffer | float | None]]
-"""A kernel's constants, and a launch's arguments."""
-
-
-def _input_terms(product: Product) -> _Terms:
+def _input_terms(product: Product) -> Terms:
     norm = product.norm
     constants: dict[str, Constant] = {
         "COLUMNS": product.affine.weights.columns,
@@ -268,8 +263,8 @@ def _input_terms(product: Product) -> _Terms:
     }
 
 
-def _matrix_and_output_terms(job: Job) -> _Terms:
-    product, qkv = job.product, job.qkv
+def _matrix_and_output_terms(job: Job) -> Terms:
+    product, qkv = job.product, job.paged
     constants: dict[str, Constant] = {
         "COLUMNS": job.columns,
         "GATED": product.gate is not None,
@@ -278,7 +273,9 @@ def _matrix_and_output_terms(job: Job) -> _Terms:
         "ROUTED": job.experts > 0,
         "EXPERTS": job.experts or 1,
         "USED": job.used,
-        "QKV": qkv is not None,
+        "QKV": bool(job.beside),
+        "PAGED": qkv is not None,
+        "OUT_WIDTH": sum(a.weights.rows for a in (product.affine, *(() if qkv else job.beside))),
         "TURNED": qkv is not None and qkv.turns is not None,
         "KV": qkv.kv.pool.dtype if qkv else np.dtype(np.float32),
         "KV_HEADS": qkv.kv.heads.kv if qkv else 1,

@@ -5,6 +5,8 @@
 // below are that lane's registers, and give its weights four columns (a word of codes) at a time.
 #pragma once
 
+#include "common.h"
+
 constexpr int TILE_ROWS = 16, PAIRS = 8, GROUP = 32, STRIP_COLUMNS = 128, WORDS = GROUP / 4;
 constexpr int GROUPS = CEIL_DIV(COLUMNS, GROUP), STRIPS = CEIL_DIV(GROUPS, 4);
 constexpr int PADDED_COLUMNS = STRIPS * STRIP_COLUMNS;
@@ -13,7 +15,7 @@ constexpr int PADDED_COLUMNS = STRIPS * STRIP_COLUMNS;
 // fewer than four quarters; the slots that it lacks read as zeros.
 class SlotReader {
     const uint8_t *plane;
-    int slot, slots;
+    uint32_t slot, slots;
     bool present;
 
   public:
@@ -61,7 +63,7 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
     uint32_t factors;
     half2 scales, minimums;
 
-    METHOD void load(const uint8_t *tile, int strip, int pair, int quarter) {
+    METHOD void load(const uint8_t *tile, uint32_t strip, uint32_t pair, uint32_t quarter) {
         SlotReader reader(tile + strip * (WARP * SLOT_BYTES), strip, pair, quarter);
         reader.next_vectors(words);
         if constexpr (BITS == 5)
@@ -81,7 +83,7 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
         }
     }
 
-    // Returns the codes of columns `4 * word` to `4 * word + 3`, a byte each.
+    // Returns the codes of four columns from `4 * word` on, a byte each, in the order 0, 2, 1, 3.
     METHOD uint32_t codes(int row, int word) const {
         if constexpr (BITS == 8) {
             return words[WORDS * row + word];
@@ -105,20 +107,34 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
     }
 
     METHOD float value(int row, int column) const {
-        const int code = codes(row, column / 4) >> column % 4 * 8 & 0xff;
+        const int code = codes(row, column / 4) >> (column % 2 * 16 + column / 2 % 2 * 8) & 0xff;
         return step(row, column / SPAN) * (code - ZERO) + minimum(row);
     }
 
-    // Returns columns `4 * word + 2 * part` and the next. A byte under 0x64 is the half 1024 + byte.
+    // Returns columns `4 * word + 2 * part` and the next.
     METHOD half2 halves(int row, int word, int part) const {
-        const half2 raised = __byte_perm(codes(row, word), 0x64646464, part ? 0x4342 : 0x4140);
-        const half2 centred = half2_sub(raised, 0x64006400 + 0x00010001 * ZERO);
-        const float size = step(row, 4 * word / SPAN), least = minimum(row);
-        return MINIMUM ? half2_fma(centred, to_half2(size, size), to_half2(least, least))
-                       : half2_mul(centred, to_half2(size, size));
+        const half2 centred = centred_codes(row, word, part);
+        const half2 size = half2_spread(times_factors(scales, 4 * word / SPAN), row);
+        return MINIMUM ? half2_fma(centred, size, half2_spread(times_factors(minimums, 1), row))
+                       : half2_mul(centred, size);
     }
 
   private:
+    METHOD half2 centred_codes(int row, int word, int part) const {
+        if constexpr (BITS > 4)
+            return bytes_less(codes(row, word), part, part + 2, ZERO);
+        // As in `bytes_less`; and in the half 64 (0x5400) it is bit 4 that counts 1.
+        const int shift = 4 * (word % 2);
+        const half2 base = shift ? 0x54005400 : 0x64006400;
+        const half2 raised = mask_and_set(words[4 * row + word / 2] >> 8 * part, 0xf000f << shift, base);
+        return half2_sub(raised, base + (0x10001 * ZERO << shift));
+    }
+
+    // Multiplies the two rows' halves by their factors number `index`.
+    METHOD half2 times_factors(half2 pair, int index) const {
+        return TWO_LEVELS ? half2_mul(pair, bytes_less(factors ^ 0x80808080, index, index + 2, 128)) : pair;
+    }
+
     static METHOD uint32_t to_bit_4(uint32_t word, int bit) {
         return bit < 4 ? word << (4 - bit) : word >> (bit - 4);
     }
@@ -137,7 +153,7 @@ template <FloatType TYPE> struct Floating {
 
     uint32_t words[REGISTERS];
 
-    METHOD void load(const uint8_t *tile, int strip, int pair, int quarter) {
+    METHOD void load(const uint8_t *tile, uint32_t strip, uint32_t pair, uint32_t quarter) {
         SlotReader(tile + strip * (WARP * SLOT_BYTES), strip, pair, quarter).next_vectors(words);
     }
 

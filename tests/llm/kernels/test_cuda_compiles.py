@@ -1,0 +1,71 @@
+"""NVRTC needs no GPU, so every kernel is compiled for every family of GPUs that is supported."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fucina.device import cache
+from fucina.device.kernel import Kernel
+from fucina.llm.compiler.graph import Heads
+from fucina.llm.formats import BF16, F32, Q4_1, Q4_K, Q5_K, Q6_K, Q8_0
+from fucina.llm.kernels import cuda as cuda_kernels
+from fucina.llm.kernels import operations as ops
+from tests.llm.kernels.rig import Rig, Sequences
+from tests.simulator import SimulatedCuda
+
+Nvrtc = pytest.importorskip("fucina.device.cuda.compiler").Nvrtc
+
+
+def operations(rig):
+    """Yield operations that between them need each kernel."""
+    heads, (norm, _), (head_norm, _) = Heads(4, 2, 64), rig.norm("rms", 256), rig.norm("rms", 64)
+    one, many = Sequences(rig, [(0, 1)]), Sequences(rig, [(0, 100)])
+    x, out, turns = (rig.output(100, width) for width in (256, 256, 64))
+
+    def pool(dtype):
+        return many.upload_pool(many.empty_pool(heads), heads, np.dtype(dtype))
+
+    parts = (Q4_K, 256), (Q4_K, 128), (Q6_K, 128)
+    affines = [rig.affine(weight_format, rows, 256)[0] for weight_format, rows in parts]
+    networks = [rig.weights(part, 256, 256, 4)[0] for part in (BF16, Q5_K, Q8_0)]
+    yield ops.Lookup(many.batch, affines[0].weights, 1.0, rig.weights(Q4_1, 9, 256)[0], x)
+    yield ops.Turns(many.batch, rig.allocate((32,), "f8"), turns)
+    yield ops.ProjectQkv(one.batch, x[:1], norm, *affines, turns[:1], pool("f2"), out[:1])
+    yield ops.ProjectQkv(many.batch, x, norm, *affines, turns, pool("u1"), out, (head_norm,) * 2)
+    yield ops.Attend(one.batch, x[:1], pool("u1"), 0.1, 0, out[:1])
+    yield ops.Attend(many.batch, x, pool("f2"), 0.1, 0, out)
+    yield ops.Attend(many.batch, x, pool("f4"), 0.1, 0, out)
+    router = rig.weights(F32, 4, 256)[0]
+    yield ops.MixExperts(rig.count(8), x[:8], norm, router, *networks, 2, "silu", 1.0)
+    tables = ((1,), ops.SAMPLING), ((1,), ops.ADJUSTMENT), ((1, 8), "u4"), ((1,), "i4")
+    yield ops.Sample(rig.count(1), x[:1], *(rig.allocate(*table) for table in tables))
+    yield ops.Randomise(*(rig.allocate((4,), "u4") for _ in "pf"), 0, rig.allocate((8,), "u4"))
+
+
+def kernels_for(capability) -> list[Kernel]:
+    rig = Rig(SimulatedCuda(hopper=capability == (9, 0)))
+    return [
+        launch.kernel for op in operations(rig) for launch in rig.backend.lower(op, rig.allocate)
+    ]
+
+
+def test_the_operations_here_reach_every_kernel():
+    sources = Path(cuda_kernels.__file__).parent.glob("*.cu")
+    defined = sum(source.read_text().count("KERNEL void") for source in sources)
+    assert len({kernel.name for kernel in kernels_for((8, 0))}) == defined
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (12, 0)], ids=str)
+def test_every_kernel_compiles(capability):
+    compiler = Nvrtc(capability, hopper=capability >= (9, 0))
+    for kernel in kernels_for(capability):
+        binary = cache.build(compiler, kernel.source, kernel.text).read_bytes()
+        assert binary.startswith(b"\x7fELF")
+        assert f".text.{kernel.name}\0".encode() in binary
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx():
+    kernel = kernels_for((8, 0))[0]
+    text = cache.build(Nvrtc((99, 0), hopper=True), kernel.source, kernel.text).read_bytes()
+    assert f".entry {kernel.name}".encode() in text

@@ -1,0 +1,90 @@
+"""Whole models on the CUDA backend: its deterministic mode, and layers of full width."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from fucina.llm.artifact import compile_artifact
+from fucina.llm.families import build_graph
+from fucina.llm.gguf import read_gguf
+from fucina.llm.kernels.cuda import CudaBackend
+from fucina.llm.runtime.deployment import deploy
+from fucina.llm.runtime.engine import Chunk, Engine
+from fucina.llm.runtime.loading import start_engine
+from fucina.llm.runtime.memory import Limits
+from fucina.llm.runtime.sampling import GREEDY
+from tests.llm.checkpoints import VOCABULARY, reference_logits, tiny_checkpoint
+from tests.llm.measures import chunked_logits, mean_kl
+
+
+def shape(width, heads, kv_heads, size, hidden, layers=2, **others):
+    return {
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": size,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 8192,
+        **others,
+    }
+
+
+def text(length):
+    return np.random.default_rng(0).integers(0, VOCABULARY, length).tolist()
+
+
+def check_deterministic(device, folder, kind, settings, chunkings):
+    tiny_checkpoint(kind, folder, **settings)
+    artifact = read_gguf(compile_artifact(folder, folder / "model.gguf", "Q4_0"))
+    graph = build_graph(artifact.metadata, artifact.tensors, "model")
+    formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
+    backend = CudaBackend(device, deterministic=True)
+    engine = Engine(graph, formats, backend, partial(deploy, artifact), Limits(1024))
+    tokens = text(sum(chunkings[0]))
+    first, *others = (chunked_logits(engine, tokens, sizes) for sizes in chunkings)
+    assert first.std() > 0.5
+    assert all(np.array_equal(first, logits) for logits in others)
+    return engine, tokens, first
+
+
+def test_deterministic_logits_in_the_simulator(simulated, tmp_path):
+    check_deterministic(simulated, tmp_path, "llama", shape(64, 2, 1, 32, 512, 1), [[4], [3, 1]])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3moe"])
+def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind):
+    chunkings = [[128] * 4, [1, 7, 16, 30, 60, 128, 128, 128, 13, 1]]
+    engine, tokens, logits = check_deterministic(
+        cuda, tmp_path, kind, shape(1024, 8, 2, 128, 2048), chunkings
+    )
+    other, own = engine.pages.open(), engine.pages.open()
+    engine.step([Chunk(other, tokens[:300]), Chunk(own, tokens, [GREEDY] * 5)])
+    assert np.array_equal(engine.logits(), logits[-5:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", shape(2048, 32, 32, 64, 8192)),
+        ("llama", shape(4096, 32, 8, 128, 14336)),
+        (
+            "qwen3moe",
+            shape(2048, 32, 4, 128, 768, 1, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+        ),
+    ],
+    ids=["1.7b", "8b", "30b-a3b"],
+)
+def test_full_width_layers_agree_with_transformers_at_every_bucket(cuda, tmp_path, kind, settings):
+    sizes = [bucket * 3 // 4 + 1 for bucket in reversed(CudaBackend.buckets)]
+    tokens = text(sum(sizes))
+    expected = reference_logits(tiny_checkpoint(kind, tmp_path, **settings), tokens)
+    artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))
+    engine = start_engine(artifact, cuda, Limits())
+    sequence = engine.pages.open()
+    for size in sizes:
+        outputs, end = min(size, engine.max_outputs), sequence.length + size
+        engine.step([Chunk(sequence, tokens[end - size : end], [GREEDY] * outputs)])
+        assert mean_kl(expected[end - outputs : end], engine.logits()) < 1e-3, size
