@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli import artifacts, bench, devices, run
+from fucina.cli import artifacts, bench, devices, run, splat
 from fucina.cli.output import printable
 from fucina.errors import FucinaError
 from fucina.progress import log
@@ -20,6 +20,7 @@ app.command("inspect")(artifacts.inspect_command)
 app.command("verify")(artifacts.verify_command)
 app.command("bench")(bench.bench_command)
 app.command("devices")(devices.devices_command)
+app.add_typer(splat.app, name="splat")
 
 
 def _print_version(asked: bool) -> None:

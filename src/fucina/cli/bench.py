@@ -30,7 +30,7 @@ def bench_command(
     prompt: Annotated[int, typer.Option(min=0, help="Tokens in the prompt test.")] = 512,
     decode: Annotated[int, typer.Option(min=0, help="Tokens in the decoding test.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens that precede the decoding.")] = 0,
-    batch: Annotated[int, typer.Option(min=1, max=1024, help="Sequences decoded together.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, max=128, help="Sequences decoded together.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the time of each kernel in the last step.")

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -44,6 +44,8 @@ class Device(ABC):
     name: str
     """The hardware, as its maker names it."""
     compiler: cache.Compiler
+    asynchronous = False
+    """Whether a replay returns at once, and runs while the host goes on."""
 
     def __init__(self) -> None:
         self._functions: dict[tuple[Path, str], Any] = {}
@@ -80,6 +82,11 @@ class Device(ABC):
         if buffer.nbytes:
             self._read(array, buffer)
         return array
+
+    def read_later(self, buffer: Buffer) -> Callable[[], Array]:
+        """Ask for a copy of a small buffer. The function waits for it, and not for later work."""
+        array = self.read(buffer)
+        return lambda: array
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         if target.nbytes != source.nbytes or target.overlaps(source):

@@ -9,7 +9,7 @@ from fucina.llm.compiler.graph import Heads
 from fucina.llm.formats import BF16, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.backend import PACK_ROWS
-from fucina.llm.kernels.operations import Lookup, Product, ProjectQkv, Randomise, Turns
+from fucina.llm.kernels.operations import NOT_FINITE, Lookup, Product, ProjectQkv, Randomise, Turns
 from tests.llm.kernels.rig import Sequences, random_blocks
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS.values(), ids=str)
@@ -41,11 +41,11 @@ def test_lookup_returns_the_stored_values(rig, weight_format):
 
 def test_lookup_scales_and_adds_positions(rig):
     (table, values), (places, place_values) = rig.weights(Q8_0, 50, 96), rig.weights(F32, 41, 96)
-    tokens = np.array([49, 0, 7], np.int32)
+    tokens = np.array([49, NOT_FINITE, 7], np.int32)
     step = Sequences(rig, [(39, 2), (0, 1)], tokens)
     out = rig.output(3, 96)
     rig.execute(Lookup(step.batch, table, 12.0, places, out))
-    rig.expect_rows(out, 12 * values[tokens] + place_values[step.positions])
+    rig.expect_rows(out, 12 * values[[49, 0, 7]] + place_values[step.positions])
 
 
 def test_turns_stay_accurate_far_into_the_context(rig):

@@ -4,13 +4,16 @@ import random
 import statistics
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from fucina.errors import InputError
 from fucina.llm.compiler.graph import Matrix
 from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage
 from fucina.llm.gguf import Metadata
 from fucina.llm.kernels.operations import PAGE
-from fucina.llm.runtime.engine import Chunk, Engine
+from fucina.llm.runtime import decoding
+from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model, Options
 from fucina.llm.runtime.placement import weights_of
@@ -75,6 +78,8 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
         reply = model.generate(tokens(work.depth), **_OPTIONS | {"max_tokens": work.decode + 1})
         return reply.decode_steps / reply.decode_seconds
 
+    if work.batch > engine.max_outputs:
+        raise InputError(f"This device decodes at most {engine.max_outputs} sequences in a step.")
     speeds = {}
     for name, count, run in (("prompt", work.prompt, prompt), ("decode", work.decode, decode)):
         if count:
@@ -101,25 +106,16 @@ def bytes_per_step(engine: Engine, work: Workload) -> float:
 
 
 def _decode_together(engine: Engine, prompts: list[list[int]], work: Workload) -> float:
+    """Time the loop that `generate` runs, on several sequences."""
     sequences = [engine.pages.open() for _ in prompts]
     samplers = [Sampler(replace(SAMPLING, seed=seed), ()) for seed in range(len(prompts))]
-    for sequence, prompt in zip(sequences, prompts, strict=True):
-        for first in range(0, len(prompt), engine.max_tokens):
-            engine.step([Chunk(sequence, prompt[first : first + engine.max_tokens])])
-    latest = [prompt[-1] for prompt in prompts]
-    start = time.perf_counter()
-    for _ in range(work.decode):
-        parts = zip(sequences, latest, samplers, strict=True)
-        chunks = [Chunk(sequence, [token], [sampler.draw()]) for sequence, token, sampler in parts]
-        latest = [
-            token
-            for first in range(0, len(chunks), engine.max_outputs)
-            for token in engine.step(chunks[first : first + engine.max_outputs])
-        ]
-    seconds = time.perf_counter() - start
+    steps = decoding.decode(
+        lambda: nullcontext(engine), sequences, prompts, samplers, work.decode + 1
+    )
+    moments = [time.perf_counter() for _ in steps]
     for sequence in sequences:
         engine.pages.close(sequence)
-    return work.decode * len(prompts) / seconds
+    return work.decode * len(prompts) / (moments[-1] - moments[0])
 
 
 def _kernel_times(engine: Engine) -> list[KernelTime]:

@@ -95,7 +95,10 @@ def head_page_length(size: int, dtype: DTypeLike) -> int:
 
 @dataclass(frozen=True)
 class Lookup:
-    """`out = scale * table[token] + position_table[position]`."""
+    """`out = scale * table[token] + position_table[position]`.
+
+    A token may be `NOT_FINITE`, fed on before the host has seen it. It is read as token 0.
+    """
 
     batch: Batch
     table: Weights

@@ -30,6 +30,25 @@ class Chunk:
     draws: abc.Sequence[Draw] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Submitted:
+    """A step that the device may still be running."""
+
+    draws: int
+    read: abc.Callable[[], Array]
+
+    def tokens(self) -> list[int]:
+        """Wait for the step, and return the tokens that it drew."""
+        drawn: list[int] = self.read().tolist()[: self.draws]
+        if NOT_FINITE in drawn:
+            raise NumericalError(
+                "No token can be chosen: the logits hold NaN or infinity, or every token is "
+                "forbidden. The weights may be damaged (`fucina verify` checks a file), or the "
+                "keys and values may pass the range of float16 (try kv f32)."
+            )
+        return drawn
+
+
 @dataclass(frozen=True)
 class _Recording:
     step: Step
@@ -70,36 +89,47 @@ class Engine:
         self._scratch = device.allocate((plan.scratch_bytes,), np.uint8)
         self._recordings: dict[tuple[int, int], _Recording] = {}
         self._last = self._recording(1, 1)
-        self._last_outputs = 0
+        self._submitted: Submitted | None = None
 
     def step(self, chunks: abc.Sequence[Chunk]) -> list[int]:
         """Extend each chunk's sequence, and return the tokens drawn, in order.
 
         If this raises, every sequence keeps the length that it had.
         """
+        submitted = self.submit(chunks)
+        try:
+            return submitted.tokens()
+        except BaseException:
+            for chunk in chunks:
+                self.pages.rewind(chunk.sequence, chunk.sequence.length - len(chunk.tokens))
+            raise
+
+    def submit(self, chunks: abc.Sequence[Chunk], feed: Submitted | None = None) -> Submitted:
+        """Start a step without waiting for it. The draws of `feed` replace its first tokens."""
         count = sum(len(chunk.tokens) for chunk in chunks)
         draws = [draw for chunk in chunks for draw in chunk.draws]
+        recording = self._recording(count, len(draws))
         self._make_room(chunks)
-        self._last = recording = self._recording(count, len(draws))
-        self._last_outputs = len(draws)
         self._describe_tokens(recording.inputs, chunks)
         self._describe_draws(recording, draws)
+        if feed is not None and feed is not self._submitted:  # Another step has overwritten them.
+            recording.inputs["tokens"][: feed.draws] = feed.tokens()
         self.device.write(recording.step.inputs, recording.inputs)
-        recording.program.replay()
-        drawn: list[int] = self.device.read(recording.step.drawn).tolist()[: len(draws)]
-        if NOT_FINITE in drawn:
-            raise NumericalError(
-                "No token can be chosen: the logits hold NaN or infinity, or every token is "
-                "forbidden. The weights may be damaged (`fucina verify` checks a file), or the "
-                "keys and values may pass the range of float16 (try kv f32)."
+        if feed is not None and feed is self._submitted:
+            self.device.copy(
+                recording.step.tokens[: feed.draws], self._resident.drawn[: feed.draws]
             )
+        self._last, self._submitted = recording, None
+        recording.program.replay()
+        self._submitted = Submitted(len(draws), self.device.read_later(recording.step.drawn))
         for chunk in chunks:
             chunk.sequence.length += len(chunk.tokens)
-        return drawn
+        return self._submitted
 
     def logits(self) -> Array:
         """Return the logits of the last step's draws, as they were before any adjustment."""
-        return self.device.read(self._last.step.logits[: self._last_outputs])
+        rows = self._submitted.draws if self._submitted else 0
+        return self.device.read(self._last.step.logits[:rows])
 
     @property
     def last_program(self) -> Program:

@@ -26,7 +26,7 @@ class Generation:
     prompt_seconds: float
     """Until the first token was drawn."""
     decode_seconds: float
-    """For all later tokens, without the time that the caller took between them."""
+    """From then until the last token, any time that a stream's reader took included."""
     decode_steps: int
 
 
@@ -69,26 +69,25 @@ def _spell(
 ) -> Generator[str, None, Generation]:
     token_ids: list[int] = []
     pieces: list[str] = []
-    seconds: list[float] = []
+    moments = [time.perf_counter()]  # The start, and then each draw.
     reason: FinishReason = "length"
     try:
-        start = time.perf_counter()
         for token in tokens:
+            moments.append(time.perf_counter())
             stops = token in stop_ids
             piece = "" if stops or text is None else text.push(token)
             token_ids += [] if stops else [token]
-            seconds.append(time.perf_counter() - start)
             if piece:
                 pieces.append(piece)
                 yield piece
             if stops or (text is not None and text.stopped):
                 reason = "stop"
                 break
-            start = time.perf_counter()
     finally:
         tokens.close()
     if text is not None and (rest := text.finish()):
         pieces.append(rest)
         yield rest
-    times = sum(seconds[:1]), sum(seconds[1:]), len(seconds[1:])
+    first = moments[:2][-1]
+    times = first - moments[0], moments[-1] - first, len(moments[2:])
     return Generation("".join(pieces), token_ids, reason, prompt_tokens, *times)

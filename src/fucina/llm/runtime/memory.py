@@ -123,6 +123,7 @@ def resident_buffers(
         page_table=allocate((plan.sequences, ceil_div(plan.context, PAGE)), np.int32),
         # Penalties name at most the tokens in the pool, and biases at most the vocabulary.
         adjustments=allocate((plan.pool_shape[0] * PAGE + stages[-1].width,), ADJUSTMENT),
+        drawn=allocate((MAX_OUTPUTS,), np.int32),
         frequencies={rope: allocate((rope.size // 2,), np.float64) for rope in ropes},
     )
 

@@ -3,7 +3,7 @@
 import reprlib
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack
@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 from fucina.errors import CapacityError, InputError
 from fucina.llm.gguf import Metadata
 from fucina.llm.runtime import pages
+from fucina.llm.runtime.decoding import decode
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.generation import Generation, Stream
 from fucina.llm.runtime.sampling import GREEDY, Sampler, Sampling, model_defaults
 from fucina.llm.text import TextStream, Tokenizer
-from fucina.progress import progress
 
 Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages."""
-
-_LONG_PROMPT = 1024  # Tokens. A longer prompt gets a progress bar.
 
 
 class Options(TypedDict, total=False):
@@ -125,24 +123,8 @@ class Model:
 
     def _continue(self, ids: list[int], sampler: Sampler, count: int) -> Generator[int, None, None]:
         with self._sequence() as sequence:
-            for _ in range(count):
-                token = self._extend(sequence, ids, sampler)
-                sampler.accept(token)
+            for (token,) in decode(self._turn, [sequence], [ids], [sampler], count):
                 yield token
-                ids = [token]
-
-    def _extend(self, sequence: pages.Sequence, ids: list[int], sampler: Sampler) -> int:
-        """Read `ids` a step at a time, and draw the token after them."""
-        long = len(ids) > _LONG_PROMPT
-        with progress("Reading the prompt", len(ids)) if long else nullcontext() as advance:
-            while True:
-                with self._turn() as engine:
-                    tokens, ids = ids[: engine.max_tokens], ids[engine.max_tokens :]
-                    drawn = engine.step([Chunk(sequence, tokens, [] if ids else [sampler.draw()])])
-                if drawn:
-                    return drawn[0]
-                if advance:
-                    advance(len(tokens))
 
     @contextmanager
     def _turn(self) -> Iterator[Engine]:

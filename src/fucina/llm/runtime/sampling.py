@@ -109,7 +109,7 @@ class Sampler:
         self._counts: dict[int, int] = {}
         self._rows: dict[int, int] = {}
         self._table = np.zeros(64, ADJUSTMENT)
-        self._penalises = (
+        self.penalises = (
             sampling.repetition_penalty != 1
             or sampling.presence_penalty != 0
             or sampling.frequency_penalty != 0
@@ -126,7 +126,7 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Count a generated token."""
-        if self._penalises:
+        if self.penalises:
             self._counts[token] = self._counts.get(token, 0) + 1
             self._adjust(token, self._sampling.repetition_penalty)
 

@@ -24,6 +24,7 @@ class Resident:
     pool: Buffer
     page_table: Buffer
     adjustments: Buffer
+    drawn: Buffer
     frequencies: dict[Rope, Buffer]
 
 
@@ -67,13 +68,14 @@ class Step:
         vocabulary = stages[-1].width
         cut = Bump(scratch)
         self.inputs = cut((), input_type(*size))
-        self.drawn = cut((outputs,), np.int32)
+        self.drawn = resident.drawn[:outputs]
         self.masks = cut((outputs, ceil_div(vocabulary, 32)), np.uint32)
         self.logits = cut((outputs, vocabulary), np.float32)
         self._plan = plan_arena(stages)
         self._arena = cut((self._plan.size * self._capacity,), np.uint8)
         parts = {name: self._input(name) for name in ("count", "tokens", "positions", "sequences")}
         self._batch = ops.Batch(**parts, page_table=resident.page_table)
+        self.tokens = self._batch.tokens
         self._layers = {stage: layer for layer, stage in enumerate(kv_stages(stages))}
 
         self.launches: list[Launch] = []

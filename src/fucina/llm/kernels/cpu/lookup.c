@@ -26,7 +26,7 @@ KERNEL void lookup(const Operands *op, Worker *worker) {
     for_each_task(token, worker, *op->count) {
         float *out = op->out + token * COLUMNS;
         memset(out, 0, COLUMNS * sizeof *out);
-        add_row(TABLE_LAYOUT, op->table, op->tokens[token], SCALE, out);
+        add_row(TABLE_LAYOUT, op->table, MAX(op->tokens[token], 0), SCALE, out);
         if (POSITIONS)
             add_row(POSITION_LAYOUT, op->position_table, op->positions[token], 1, out);
     }
