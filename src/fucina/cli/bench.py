@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import MODEL_HELP, DeviceOption, JsonOption, KvOption, ThreadsOption
+from fucina.cli.options import (
+    MODEL_HELP,
+    DeterministicOption,
+    DeviceOption,
+    JsonOption,
+    KvOption,
+    ThreadsOption,
+)
 from fucina.cli.output import columns, print_lines
 from fucina.errors import InputError
 
@@ -36,6 +43,7 @@ def bench_command(
         bool, typer.Option("--profile", help="Show the time of each kernel in the last step.")
     ] = False,
     kv: KvOption = "f16",
+    deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
@@ -50,7 +58,7 @@ def bench_command(
     from fucina.llm.bench.measure import Workload
     from fucina.llm.bench.report import bench_model, bench_shape
 
-    work = Workload(prompt, decode, depth, batch, repeats, kv)
+    work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic)
     with open_device(device, threads) as opened:
         bench = bench_model if shape is None else bench_shape
         report = bench(model or shape or "", quant, opened, work)
@@ -61,7 +69,7 @@ def _lines(report: "Report", profile: bool) -> list[str]:
     model, work = report.model, report.workload
     lines = [
         f"{model.name}, {model.quant}, {model.weights} weights, {work.kv} keys and values",
-        f"{report.device}: {report.hardware}",
+        f"{report.device}: {report.hardware}{', deterministic' * work.deterministic}",
     ]
     for name, speed in report.speeds.items():
         tokens = f"{speed.tokens_per_second:,.1f} tokens/s"

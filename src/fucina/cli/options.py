@@ -20,3 +20,9 @@ QuantOption = Annotated[
     ),
 ]
 KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16, f32 or q8_0.")]
+DeterministicOption = Annotated[
+    bool,
+    typer.Option(
+        "--deterministic", help="On a GPU, give the same logits for any batch and chunking."
+    ),
+]

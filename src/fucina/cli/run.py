@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fucina.cli.options import (
+    DeterministicOption,
     DeviceOption,
     JsonOption,
     KvOption,
@@ -60,6 +61,7 @@ def run_command(
     context: Annotated[
         int | None, typer.Option(help="The most tokens.", show_default="the most that fit")
     ] = None,
+    deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
@@ -71,7 +73,15 @@ def run_command(
     from fucina.llm.runtime.loading import load
 
     text = _read_standard_input() if prompt == "-" else prompt
-    with load(model, device, quant=quant, kv=kv, threads=threads, context=context) as loaded:
+    with load(
+        model,
+        device,
+        quant=quant,
+        kv=kv,
+        threads=threads,
+        context=context,
+        deterministic=deterministic,
+    ) as loaded:
         stream = loaded.stream(
             _frame(loaded, text, system, raw),
             max_tokens=max_tokens,

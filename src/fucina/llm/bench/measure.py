@@ -39,6 +39,7 @@ class Workload:
     batch: int
     repeats: int
     kv: str = "f16"
+    deterministic: bool = False
 
     def limits(self) -> Limits:
         context = max(self.prompt, max(self.depth, 1) + self.decode) + 1

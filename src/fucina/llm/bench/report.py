@@ -43,14 +43,16 @@ def bench_model(source: str, quant: str | None, device: Device, work: Workload) 
     limits = work.limits()
     artifact = admit_artifact(source, quant, device)
     subject = Subject(source, "real", quant_of(artifact.metadata, artifact.tensors))
-    return _report(subject, start_engine(artifact, device, limits), artifact.metadata, work)
+    engine = start_engine(artifact, device, limits, work.deterministic)
+    return _report(subject, engine, artifact.metadata, work)
 
 
 def bench_shape(name: str, quant: str | None, device: Device, work: Workload) -> Report:
     if (shape := SHAPES.get(name.lower())) is None:
         raise InputError(f"There is no shape named {name!r}. Choose {', '.join(SHAPES)}.")
     subject = Subject(f"The shape of {shape.description}", "random", (quant or "Q8_0").upper())
-    return _report(subject, random_engine(shape, subject.quant, device, work.limits()), {}, work)
+    engine = random_engine(shape, subject.quant, device, work.limits(), work.deterministic)
+    return _report(subject, engine, {}, work)
 
 
 def _report(subject: Subject, engine: Engine, metadata: Metadata, work: Workload) -> Report:

@@ -70,10 +70,12 @@ _SCALES = {
 }
 
 
-def random_engine(shape: Shape, quant: str, device: Device, limits: Limits) -> Engine:
+def random_engine(
+    shape: Shape, quant: str, device: Device, limits: Limits, deterministic: bool = False
+) -> Engine:
     graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
     formats = choose_formats(graph, quant, shape)
-    return Engine(graph, formats, backend_for(device), _random_weights, limits)
+    return Engine(graph, formats, backend_for(device, deterministic), _random_weights, limits)
 
 
 def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:

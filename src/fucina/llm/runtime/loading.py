@@ -26,16 +26,18 @@ def load(
     kv: str = "f16",
     threads: int | None = None,
     context: int | None = None,
+    deterministic: bool = False,
 ) -> Model:
     """Load a hub id, a checkpoint folder or a GGUF file.
 
     A checkpoint is compiled to `quant` (Q8_0 by default) the first time; a GGUF runs as it is.
     `context` defaults to the longest that the model allows and the device's memory holds.
+    `deterministic` makes a GPU's logits the same bits for any batch and chunking, as the CPU's are.
     """
     limits = Limits(context, kv)
     with closed_on_error(open_device(device, threads)) as opened:
         artifact = admit_artifact(source, quant, opened)
-        return Model(start_engine(artifact, opened, limits), artifact.metadata)
+        return Model(start_engine(artifact, opened, limits, deterministic), artifact.metadata)
 
 
 def admit_artifact(source: SourceName, quant: str | None, device: Device) -> GgufFile:
@@ -51,10 +53,14 @@ def admit_artifact(source: SourceName, quant: str | None, device: Device) -> Ggu
     return open_artifact(source, quant, admit=admit)
 
 
-def start_engine(artifact: GgufFile, device: Device, limits: Limits) -> Engine:
+def start_engine(
+    artifact: GgufFile, device: Device, limits: Limits, deterministic: bool = False
+) -> Engine:
     graph = build_graph(artifact.metadata, artifact.tensors, str(artifact.path))
     formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
-    engine = Engine(graph, formats, backend_for(device), partial(deploy, artifact), limits)
+    engine = Engine(
+        graph, formats, backend_for(device, deterministic), partial(deploy, artifact), limits
+    )
     log.info(
         "Model: %s, %s; context: %s tokens",
         quant_of(artifact.metadata, artifact.tensors),
