@@ -130,6 +130,18 @@ def test_too_large_an_allocation_names_both_sizes(cuda):
         cuda.allocate((10**13,), np.uint8)
 
 
+def test_later_reads_keep_their_moments_content_even_past_closing(cuda):
+    other = type(cuda)()
+    buffer = other.allocate((3,), np.int32)
+    program, pending = other.record([double_and_add(buffer, 1)]), []
+    for _ in range(20):
+        other.read_later(buffer)  # Dropped at once.
+        program.replay()
+        pending.append(other.read_later(buffer))
+    other.close()
+    assert [read().tolist() for read in pending] == [[2**n - 1] * 3 for n in range(1, 21)]
+
+
 def test_a_closed_device_says_so(cuda):
     other = type(cuda)()
     program = other.record([double_and_add(other.allocate((1,), np.int32), 1)])

@@ -2,7 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from fucina.errors import StorageError
 
 
 class CudaDevice(Gpu):
+    asynchronous = True
+
     def __init__(self, hopper: bool = True, shared_bytes: int | None = None) -> None:
         super().__init__()
         self._context = context = Context()
@@ -36,6 +40,7 @@ class CudaDevice(Gpu):
         self._stream = Stream(context)
         with self._stream as stream:
             self._staging = memory.Staging(context, stream)
+        self._idle_mailboxes: list[memory.Mailbox] = []
 
     def reserve(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         if not self._context.query("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
@@ -49,6 +54,17 @@ class CudaDevice(Gpu):
         if isinstance(buffer.memory, memory.ReservedMemory):
             with self._stream as stream:
                 buffer.memory.commit(buffer.offset + buffer.nbytes, stream)
+
+    def read_later(self, buffer: Buffer) -> Callable[[], Array]:
+        if not 0 < buffer.nbytes <= memory.Mailbox.BYTES:
+            return super().read_later(buffer)
+        idle = self._idle_mailboxes
+        with self._stream as stream:
+            mailbox = idle.pop() if idle else memory.Mailbox(self._context)
+            mailbox.request(buffer.address, buffer.nbytes, stream)
+        collect = partial(mailbox.collect, np.empty(buffer.shape, buffer.dtype))
+        weakref.finalize(collect, idle.append, mailbox)
+        return collect
 
     def map_file(self, path: Path) -> Buffer:
         piece = np.empty(memory.Staging.HALF_BYTES, np.uint8)

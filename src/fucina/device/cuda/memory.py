@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from fucina.device.buffer import round_up
+from fucina.device.buffer import Array, round_up
 from fucina.device.cuda.driver import Context, checked
 from fucina.errors import CapacityError, format_bytes
 
@@ -70,10 +70,9 @@ class Staging:
     def __init__(self, context: Context, stream: Any) -> None:
         self._stream = stream
         self._address = int(checked(cu.cuMemHostAlloc(2 * self.HALF_BYTES, 0)))
-        untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._drained = [checked(cu.cuEventCreate(untimed)) for _ in range(2)]
+        self._drained = [_untimed_event(), _untimed_event()]
         self._half = self._used = 0
-        context.release_with(self, _free_staging, self._address, self._drained)
+        context.release_with(self, _free_pinned, self._address, self._drained)
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
         for offset, size, pinned in self._pieces(nbytes):
@@ -99,6 +98,28 @@ class Staging:
             yield offset, size, pinned
 
 
+class Mailbox:
+    """A little pinned memory for a copy from the GPU, which can be awaited apart from later work."""
+
+    BYTES = 4096
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._address = int(checked(cu.cuMemHostAlloc(self.BYTES, 0)))
+        self._filled = _untimed_event()
+        context.release_with(self, _free_pinned, self._address, [self._filled])
+
+    def request(self, source: int, nbytes: int, stream: Any) -> None:
+        checked(cu.cuMemcpyDtoHAsync(self._address, source, nbytes, stream))
+        checked(cu.cuEventRecord(self._filled, stream))
+
+    def collect(self, array: Array) -> Array:
+        self._context.enter()
+        checked(cu.cuEventSynchronize(self._filled))
+        ctypes.memmove(array.ctypes.data, self._address, array.nbytes)
+        return array
+
+
 def free_bytes() -> int:
     return int(checked(cu.cuMemGetInfo())[0])
 
@@ -114,6 +135,10 @@ def _explaining_shortage(nbytes: int) -> Iterator[None]:
         ) from error
 
 
+def _untimed_event() -> Any:
+    return checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
 def _free(address: int) -> None:
     cu.cuCtxSynchronize()  # Queued work may still use it.
     cu.cuMemFree(address)
@@ -126,7 +151,7 @@ def _unmap(address: int, nbytes: int, ends: list[int]) -> None:
     cu.cuMemAddressFree(address, nbytes)
 
 
-def _free_staging(address: int, events: list[Any]) -> None:
+def _free_pinned(address: int, events: list[Any]) -> None:
     cu.cuCtxSynchronize()
     cu.cuMemFreeHost(address)
     for event in events:

@@ -17,9 +17,10 @@ KERNEL void __launch_bounds__(THREADS) lookup(const Operands op) {
     const int64_t token = blockIdx.x;
     if (token >= *op.count)
         return;
+    const int id = max(op.tokens[token], 0); // A failed draw may be fed on before the host sees it.
     for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
         float sums[GROUP] = {};
-        add_group<FORMAT>(sums, op.table, op.tokens[token], group, op.scale);
+        add_group<FORMAT>(sums, op.table, id, group, op.scale);
         if constexpr (POSITIONED)
             add_group<POSITION_FORMAT>(sums, op.position_table, op.positions[token], group, 1);
 
