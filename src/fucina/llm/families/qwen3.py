@@ -37,7 +37,7 @@ def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
     config.choice("mlp_only_layers", [])
     # GGUF has no key for this, so its readers always rescale the chosen experts' shares.
     config.choice("norm_topk_prob", True)
-    if "norm_topk_prob" not in config:  # transformers would take it to be false.
+    if config.get("norm_topk_prob") is None:  # transformers would take it to be false.
         raise config.invalid("norm_topk_prob", "true")
     stacked = stack_experts(tensors, config.origin)
     settings, renamed = convert_decoder(config, stacked, _ATTENTION_NAMES | _EXPERT_NAMES)
