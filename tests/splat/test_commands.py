@@ -42,7 +42,9 @@ def test_eval_scores_the_pictures_that_render_writes(
     assert json.loads(invoke("eval", *options, "--json")) == {
         "psnr": pytest.approx(np.mean(psnrs), abs=1e-3),
         "ssim": pytest.approx(np.mean(ssims), abs=1e-4),
-        "views": 3, "split": "test", "background": background,
+        "views": 3,
+        "split": "test",
+        "background": background,
     }
     assert invoke("eval", *options).startswith(f"test/{background}, 3 views: PSNR")
     with pytest.raises(InputError, match="--overwrite"):

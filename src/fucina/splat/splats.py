@@ -34,7 +34,7 @@ class Splats:
         for name, values in self.arrays().items():
             object.__setattr__(self, name, as_floats(name, values))
         count = len(self.means)
-        expected = {
+        expected: dict[str, list[tuple[int, ...]]] = {
             "means": [(count, 3)],
             "scales": [(count, 3)],
             "quats": [(count, 4)],

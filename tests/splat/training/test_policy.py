@@ -52,7 +52,8 @@ def test_a_run_of_any_length_ends_finished(steps):
     assert not schedule.refines_after(steps)
     if steps > 1:
         assert first["width"] == 200
-        assert last["mean_rate"] == pytest.approx(3 * RECIPE.last_mean_rate, rel=0.3)
+        assert last["mean_rate"] < 0.02 * first["mean_rate"]
+        assert last["scale_rate"] < 0.02 * first["scale_rate"]
         assert sorted(schedule.views[7:14]) == list(range(7))
 
 

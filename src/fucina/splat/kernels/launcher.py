@@ -88,7 +88,7 @@ class Launcher:
     def kernel(self, contract: Contract, **constants: Constant) -> Kernel:
         """A source may hold several kernels: a constant named after the one wanted picks it."""
         stem, threads = _SOURCES[contract]
-        common = {
+        common: dict[str, Constant] = {
             contract.name.upper(): True,
             "KERNEL_NAME": contract.name,
             "ON_GPU": self.on_gpu,

@@ -58,7 +58,7 @@ class Canvas:
 
     def count(self, field: str) -> Buffer:
         """Return one count of the state, as a buffer of its own."""
-        return self.state.view((1,), np.int32, (STATE.fields or {})[field][1])
+        return self.state.view((1,), np.int32, dict(STATE.fields or ())[field][1])
 
     def loss(self, targets: Buffer) -> Launch:
         return over_blocks(

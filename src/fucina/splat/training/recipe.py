@@ -20,7 +20,8 @@ class Settings:
     """What a user chooses."""
 
     steps: int = FULL_RUN
-    max_splats: int = 5_000_000
+    max_splats: int | None = None
+    """By default, `Recipe.budget` decides."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -30,6 +31,8 @@ class Settings:
             ("seed", 0, 2**63 - 1),
         ):
             value = getattr(self, name)
+            if name == "max_splats" and value is None:
+                continue
             if not isinstance(value, int) or not low <= value <= high:
                 raise InputError(
                     f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
@@ -49,15 +52,15 @@ class Recipe:
     background_range: float = 1.0
     """Each step's background is a random colour between black and this grey."""
 
-    mean_rate: float = 2e-5
+    mean_rate: float = 5e-5
     """In units of the scene's size."""
-    last_mean_rate: float = 2e-7
+    last_mean_rate: float = 4e-7
     scale_rate: float = 5e-3
     quat_rate: float = 2e-3
     opacity_rate: float = 0.012
     colour_rate: float = 2e-3
     harmonics_rate: float = 2e-4
-    haste: float = 0.5
+    haste: float = 0.6
     """A run shorter than the full one starts at rates higher by their ratio to this power."""
     cooldown: float = 0.3
     """Over this last share of a run, all rates but the means' fall in a line to nothing."""
@@ -78,6 +81,19 @@ class Recipe:
     grow_share: float = 0.25
     largest_extent: float = 0.5
     opacity_decay: float = 0.004
+    ramp: float = 0.4
+    """The limit on splats opens in a line over this first share of a run."""
+    strained_first: bool = True
+    pixels_per_splat: int = 150
+    budget_range: tuple[int, int] = (20_000, 5_000_000)
+
+    def budget(self, settings: Settings, cameras: Sequence[Camera]) -> int:
+        """Return the most splats: by default, what the photographs and the steps can determine."""
+        if settings.max_splats is not None:
+            return settings.max_splats
+        pixels = sum(camera.width * camera.height for camera in cameras)
+        splats = pixels / self.pixels_per_splat * min(settings.steps / FULL_RUN, 1) ** 0.5
+        return int(np.clip(splats, *self.budget_range))
 
 
 class Schedule:
@@ -86,6 +102,7 @@ class Schedule:
     ) -> None:
         self.settings, self.recipe, self.scene_size = settings, recipe, scene_size
         self._cameras = cameras
+        self._budget = recipe.budget(settings, cameras)
         self._camera_steps: dict[float, Array] = {}
         steps = settings.steps
         random = np.random.default_rng([settings.seed, 0])
@@ -109,6 +126,11 @@ class Schedule:
     def refines_after(self, steps_done: int) -> bool:
         last = self.recipe.refine_until * self.settings.steps
         return steps_done % self._interval == 0 and steps_done <= last
+
+    def most_splats(self, step: int) -> int:
+        """Some room is kept back for the fine detail that shows only later."""
+        opened = min(0.2 + 0.8 * step / (self.recipe.ramp * self.settings.steps), 1)
+        return round(opened * self._budget)
 
     def next_stop(self, step: int) -> int:
         """Return the first step after this one before which the host has something to do."""
@@ -135,7 +157,7 @@ class Schedule:
         haste = min(max(FULL_RUN / self.settings.steps, 1), 100) ** recipe.haste
         hurry = haste ** (1 - progress)
         slowing = (recipe.last_mean_rate / recipe.mean_rate) ** progress
-        plan["mean_rate"] = recipe.mean_rate * self.scene_size * hurry * slowing
+        plan["mean_rate"] = recipe.mean_rate * self.scene_size * haste * slowing
         cooling = np.minimum((1 - progress) / recipe.cooldown, 1)
         for name in ("scale_rate", "quat_rate", "opacity_rate", "colour_rate", "harmonics_rate"):
             plan[name] = getattr(recipe, name) * hurry * cooling

@@ -40,24 +40,30 @@ def choose_parents(
 
     def split(candidates: Array, weights: Array, count: int) -> None:
         nonlocal room
-        chosen = _draw(np.flatnonzero(candidates & ~splits), weights, min(count, room), random)
-        splits[chosen] = True
-        room -= len(chosen)
+        if (count := min(count, room)) > 0:
+            chosen = _draw(np.flatnonzero(candidates & ~splits), weights, count, random)
+            splits[chosen] = True
+            room -= len(chosen)
 
     pruned = len(alive) - survivors
-    split(alive & (survey.extents > 0), survey.opacities, pruned)
+    if not recipe.strained_first:
+        split(alive & (survey.extents > 0), survey.opacities, pruned)
     split(alive & (survey.extents > recipe.largest_extent), survey.extents, room)
     if progress < recipe.grow_until:
         strained = alive & (survey.scores > recipe.grow_score)
         split(
-            strained, survey.scores, round(recipe.grow_share * np.count_nonzero(strained)) - pruned
+            strained,
+            survey.scores,
+            round(recipe.grow_share * np.count_nonzero(strained))
+            - pruned * (not recipe.strained_first),
         )
+    split(alive & (survey.extents > 0), survey.opacities, pruned - int(np.count_nonzero(splits)))
     return np.repeat(np.arange(len(alive), dtype=np.int32), alive + splits.astype(np.intp))
 
 
 def _draw(candidates: Array, weights: Array, count: int, random: np.random.Generator) -> Array:
     """Draw by weight without replacement: the first arrivals of a race at those speeds."""
-    if count <= 0 or count >= len(candidates):
-        return candidates[: max(count, 0)]
+    if count >= len(candidates):
+        return candidates
     arrivals = random.standard_exponential(len(candidates), np.float32) / weights[candidates]
     return candidates[np.argpartition(arrivals, count)[:count]]

@@ -27,7 +27,7 @@ def initial_splats(
         pixels = max(view.camera.width * view.camera.height for view in views)
         points = _random_points(views, min(recipe.random_splats, pixels // 8 + 1), random)
         usable = np.arange(len(points.positions))
-    kept = random.permutation(usable)[: settings.max_splats]
+    kept = random.permutation(usable)[: recipe.budget(settings, [view.camera for view in views])]
     kept = kept[_morton_order(points.positions[kept])]
     means = points.positions[kept]
     size = scene_size(means)
@@ -109,7 +109,8 @@ def _within_silhouettes(
         columns, rows = np.where(framed[:, None], pixels, 0).astype(int).T
         framings[kept] += framed
         kept = kept[~framed | (picture[rows, columns, 3] > 0)]
-    return kept[framings[kept] >= 0.6 * framings[kept].max(initial=0)]
+    central: Array = kept[framings[kept] >= 0.6 * framings[kept].max(initial=0)]
+    return central
 
 
 def _morton_order(positions: Array) -> Array:

@@ -114,7 +114,8 @@ class Trainer:
         settings, recipe = self.schedule.settings, self.schedule.recipe
         progress = self.step / settings.steps
         random = np.random.default_rng([settings.seed, 2, self.step])
-        parents = choose_parents(self.model.survey(), recipe, progress, settings.max_splats, random)
+        limit = max(self.schedule.most_splats(self.step), self.model.count)
+        parents = choose_parents(self.model.survey(), recipe, progress, limit, random)
         self.model.resample(parents, recipe.opacity_decay * (1 - progress))
         if self.model.parameters is not self._pipeline.parameters:
             self._record(self._pipeline.pairs)

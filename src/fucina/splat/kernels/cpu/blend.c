@@ -88,6 +88,18 @@ INLINE void list_centres(const Strip *strip, float centres[TILE_HEIGHT]) {
         centres[row] = strip->top + row + 0.5f;
 }
 
+// A pass of its own: with blending in the same loop, the chain of dependent operations is longer
+// than the processor can look ahead.
+INLINE void list_alphas(const Strip *strip, const float *centres, const Visit *visits, int count,
+                        real *alphas) {
+    for (int i = 0; i < count; i++) {
+        const Footprint f = *visits[i].footprint;
+        const Column column = column_of(&f, strip->x);
+        for (RowSet rows = visits[i].rows; rows; rows &= rows - 1)
+            *alphas++ = alpha_at(&f, &column, centres[__builtin_ctzll(rows)] - column.line);
+    }
+}
+
 INLINE int tile_count(const Step *step) {
     return CEIL_DIV(step->width, TILE_WIDTH) * CEIL_DIV(step->height, TILE_HEIGHT);
 }
@@ -100,15 +112,14 @@ static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
     list_centres(strip, centres);
     for (; first < end && strip->open; first += BATCH) {
         Visit visits[BATCH];
+        real alphas[BATCH * TILE_HEIGHT], *alpha = alphas;
         const int count = plan_visits(op, strip, first, end, visits);
+        list_alphas(strip, centres, visits, count, alphas);
         for (int i = 0; i < count; i++) {
             const Footprint f = *visits[i].footprint;
-            const Column column = column_of(&f, strip->x);
             for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
                 const int row = __builtin_ctzll(rows);
-                const real dl = centres[row] - column.line;
-                add_colour(&f, hit_pixel(&f, &column, dl, strip->transmittance + row).weight,
-                           rgba[row]);
+                add_colour(&f, hit_pixel(*alpha++, strip->transmittance + row).weight, rgba[row]);
             }
         }
         close_ended_rows(strip, visits, count);
@@ -161,7 +172,9 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
     }
     for (; first < end && strip->open; first += BATCH) {
         Visit visits[BATCH];
+        real alphas[BATCH * TILE_HEIGHT], *alpha = alphas;
         const int count = plan_visits(op, strip, first, end, visits);
+        list_alphas(strip, centres, visits, count, alphas);
         for (int i = 0; i < count; i++) {
             const Footprint f = *visits[i].footprint;
             const Column column = column_of(&f, strip->x);
@@ -170,7 +183,7 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
             for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
                 const int row = __builtin_ctzll(rows);
                 const real dl = centres[row] - column.line;
-                const Hit hit = hit_pixel(&f, &column, dl, strip->transmittance + row);
+                const Hit hit = hit_pixel(*alpha++, strip->transmittance + row);
                 const real by_power = hit_backward(&f, hit, pixels + row);
                 add_pixel(&sums, dl, hit.weight, by_power, pixels[row].by_rgba);
                 if (scores)

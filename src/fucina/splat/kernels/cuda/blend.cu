@@ -81,7 +81,8 @@ KERNEL void __launch_bounds__(THREADS) blend_forward(const Operands op) {
             const Column column = column_of(&f, tile.x + 0.5f);
             UNROLL for (int p = 0; p < OWN; p++) {
                 const float dl = tile.centre_y(p) - column.line;
-                add_colour(&f, hit_pixel(&f, &column, dl, tile.transmittance + p).weight, rgba[p]);
+                add_colour(&f, hit_pixel(alpha_at(&f, &column, dl), tile.transmittance + p).weight,
+                           rgba[p]);
             }
         }
     });
@@ -172,7 +173,7 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
             float weights[OWN], by_power[OWN];
             UNROLL for (int p = 0; p < OWN; p++) {
                 const float dl = tile.centre_y(p) - column.line;
-                const Hit hit = hit_pixel(&f, &column, dl, tile.transmittance + p);
+                const Hit hit = hit_pixel(alpha_at(&f, &column, dl), tile.transmittance + p);
                 weights[p] = hit.weight;
                 by_power[p] = hit_backward(&f, hit, pixels + p);
             }
@@ -201,7 +202,7 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
         ColumnSums sums = {};
         UNROLL for (int p = 0; p < OWN; p++) {
             const float dl = tile.centre_y(p) - column.line;
-            const Hit hit = hit_pixel(&f, &column, dl, tile.transmittance + p);
+            const Hit hit = hit_pixel(alpha_at(&f, &column, dl), tile.transmittance + p);
             const float by_power = hit_backward(&f, hit, pixels + p);
             add_pixel(&sums, dl, hit.weight, by_power, pixels[p].by_rgba);
             if (op.step->scores)

@@ -22,15 +22,19 @@ INLINE Column column_of(const Footprint *f, real x) {
     return column;
 }
 
+// Not yet capped.
+INLINE real alpha_at(const Footprint *f, const Column *column, real dl) {
+    const real power = mul_add(f->falloff_line * dl, dl, column->peak);
+    return where(power >= LEAST_POWER, power_of_two(power));
+}
+
 typedef struct {
     real weight; // Alpha times transmittance: the splat's share of the pixel.
     real after;  // The transmittance behind the splat.
     mask varies; // Whether the weight follows the splat's exponent.
 } Hit;
 
-INLINE Hit hit_pixel(const Footprint *f, const Column *column, real dl, real *transmittance) {
-    const real power = mul_add(f->falloff_line * dl, dl, column->peak);
-    const real alpha = where(power >= LEAST_POWER, power_of_two(power));
+INLINE Hit hit_pixel(real alpha, real *transmittance) {
     Hit hit;
     hit.weight = lesser(alpha, uniform(MOST_ALPHA)) * *transmittance;
     hit.after = *transmittance - hit.weight;
