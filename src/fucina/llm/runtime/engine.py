@@ -164,7 +164,7 @@ class Engine:
         )
         if size not in self._recordings:
             step = Step(self.stages, self.placement, self._resident, self._scratch, size)
-            program = self.device.record(step.launches)
+            program = self.device.record(step.lower(self.stages))
             self._recordings[size] = _Recording(step, program, np.zeros((), step.inputs.dtype))
         return self._recordings[size]
 

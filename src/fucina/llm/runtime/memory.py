@@ -1,8 +1,8 @@
 """Plans a model's memory before any of it is taken, and chooses the context that fits."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fucina.errors import CapacityError, InputError, UnsupportedError, format_by
 from fucina.llm.compiler.stages import QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import ADJUSTMENT, PAGE, head_page_length
-from fucina.llm.runtime.placement import Placement
+from fucina.llm.runtime.placement import Placement, weights_of
 from fucina.llm.runtime.step import Resident, Step, kv_stages
 
 KV_TYPES: dict[str, type[np.generic]] = {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}
@@ -144,7 +144,17 @@ def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: Memory
     resident = resident_buffers(stages, plan, weights, _unbacked, _unbacked)
     scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
     most_outputs = output_buckets(placement.backend)[-1]
-    return max(
-        Step(stages, placement, resident, scratch, (size, min(size, most_outputs))).scratch_bytes
-        for size in placement.backend.buckets
-    )
+    kinds = {_kind(stage, placement): stage for stage in stages}.values()
+    needed = 0
+    for size in placement.backend.buckets:
+        step = Step(stages, placement, resident, scratch, (size, min(size, most_outputs)))
+        step.lower(kinds)
+        needed = max(needed, step.scratch_bytes)
+    return needed
+
+
+def _kind(stage: Stage, placement: Placement) -> Hashable:
+    """Layers repeat. Stages that differ only in their weights' values need the same workspace."""
+    settings = [value for value in vars(stage).values() if isinstance(value, int | float | str)]
+    weights = [(replace(w, tensor=""), placement.formats[w.tensor]) for w in weights_of(stage)]
+    return type(stage), len(stage.inputs), *settings, *weights

@@ -1,7 +1,7 @@
 """Binds a model's stages to buffers for one size of step, and lowers them to launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +50,7 @@ def input_type(capacity: int, outputs: int) -> np.dtype[np.void]:
 
 
 class Step:
-    """The launches for up to `capacity` tokens, of which up to `outputs` get logits and a draw.
+    """The buffers for up to `capacity` tokens, of which up to `outputs` get logits and a draw.
 
     Everything but the resident buffers is cut from `scratch`, which all steps share.
     """
@@ -78,12 +78,19 @@ class Step:
         self.tokens = self._batch.tokens
         self._layers = {stage: layer for layer, stage in enumerate(kv_stages(stages))}
 
-        self.launches: list[Launch] = []
+        self._scratch, self._workspace_start, self._head = scratch, cut.end, stages[-1]
         self.scratch_bytes = cut.end
-        for operation in [*map(self._operation, stages[:-1]), *self._finale(stages[-1])]:
-            workspace = Bump(scratch, cut.end)
-            self.launches += placement.backend.lower(operation, workspace)
-            self.scratch_bytes = max(self.scratch_bytes, workspace.end)
+        """How much of `scratch` the launches made so far use."""
+
+    def lower(self, stages: Iterable[s.Stage]) -> list[Launch]:
+        """Return the launches of some of the model's stages. The last stage brings the draw."""
+        launches = []
+        for stage in stages:
+            for operation in self._finale() if stage is self._head else [self._operation(stage)]:
+                workspace = Bump(self._scratch, self._workspace_start)
+                launches += self._placement.backend.lower(operation, workspace)
+                self.scratch_bytes = max(self.scratch_bytes, workspace.end)
+        return launches
 
     def _operation(self, stage: s.Stage) -> ops.Operation:
         batch, out = self._batch, self._value(stage)
@@ -126,12 +133,12 @@ class Step:
                 )
         raise TypeError(f"{type(stage).__name__} has no operation")
 
-    def _finale(self, head: s.Stage) -> list[ops.Operation]:
-        assert isinstance(head, s.ProductStage)
+    def _finale(self) -> list[ops.Operation]:
+        assert isinstance(self._head, s.ProductStage)
         count, settings = self._input("output_count"), self._input("settings")
         adjustments = self._resident.adjustments
         return [
-            self._product(head, count, self.logits, self._input("rows")),
+            self._product(self._head, count, self.logits, self._input("rows")),
             ops.Sample(count, self.logits, settings, adjustments, self.masks, self.drawn),
         ]
 
