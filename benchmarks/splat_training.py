@@ -25,9 +25,8 @@ from fucina.splat.scenes import load_scene
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
 
-MILESTONES = (33, 35)
-"""In dB on test/white. The time to each is that of the first look that passes it."""
 LOOKS = (0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+"""Shares of a run at which it is scored. A milestone's time is that of the first look past it."""
 
 
 def train(device, scene, settings, milestones):
@@ -98,6 +97,9 @@ def main():
     parser.add_argument("--steps", type=int, default=Settings().steps)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--max-resolution", type=int)
+    parser.add_argument(
+        "--milestones", type=int, nargs="*", default=[33, 35], help="dB on test/white"
+    )
     parser.add_argument("--variants", action="store_true", help="profile the slower forms too")
     options = parser.parse_args()
 
@@ -106,7 +108,7 @@ def main():
         report("device", device.name)
         runs = []
         for seed in options.seeds:
-            milestones = MILESTONES if seed == options.seeds[0] else ()
+            milestones = sorted(options.milestones) if seed == options.seeds[0] else ()
             figures, snapshot, splats = train(
                 device, scene, Settings(options.steps, seed=seed), milestones
             )

@@ -36,7 +36,8 @@ def train_command(
         int | None, typer.Option(help="All schedules scale with it.", show_default="30000")
     ] = None,
     max_splats: Annotated[
-        int | None, typer.Option(help="Growth stops here.", show_default="5000000")
+        int | None,
+        typer.Option(help="Growth stops here.", show_default="by the photographs' pixels"),
     ] = None,
     seed: Annotated[
         int | None, typer.Option(help="For every random choice.", show_default="0")

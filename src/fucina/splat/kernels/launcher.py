@@ -46,7 +46,8 @@ SHAPES = {
 }
 EMIT_CHUNK = 256
 DIGITS = 1 << layout.DIGIT_BITS
-BACKWARD_RUN = 8
+BACKWARD_RUN = 16
+"""Splats whose sums a warp finishes together. On an H100, 8 takes a quarter longer."""
 
 # The source of each kernel, and the threads of a block on a GPU.
 _SOURCES = {

@@ -76,14 +76,13 @@ class Recipe:
     refine_interval: tuple[int, int] = (25, 200)
     """The least and the most steps from one refinement to the next."""
     refine_until: float = 0.95
-    grow_until: float = 0.5
-    grow_score: float = 0.0025
+    grow_until: float = 0.7
+    grow_score: float = 0.0015
     grow_share: float = 0.25
     largest_extent: float = 0.5
     opacity_decay: float = 0.004
-    ramp: float = 0.4
+    ramp: float = 0.5
     """The limit on splats opens in a line over this first share of a run."""
-    strained_first: bool = True
     pixels_per_splat: int = 150
     budget_range: tuple[int, int] = (20_000, 5_000_000)
 

@@ -45,19 +45,12 @@ def choose_parents(
             splits[chosen] = True
             room -= len(chosen)
 
-    pruned = len(alive) - survivors
-    if not recipe.strained_first:
-        split(alive & (survey.extents > 0), survey.opacities, pruned)
     split(alive & (survey.extents > recipe.largest_extent), survey.extents, room)
     if progress < recipe.grow_until:
         strained = alive & (survey.scores > recipe.grow_score)
-        split(
-            strained,
-            survey.scores,
-            round(recipe.grow_share * np.count_nonzero(strained))
-            - pruned * (not recipe.strained_first),
-        )
-    split(alive & (survey.extents > 0), survey.opacities, pruned - int(np.count_nonzero(splits)))
+        split(strained, survey.scores, round(recipe.grow_share * np.count_nonzero(strained)))
+    unreplaced = len(alive) - survivors - int(np.count_nonzero(splits))
+    split(alive & (survey.extents > 0), survey.opacities, unreplaced)
     return np.repeat(np.arange(len(alive), dtype=np.int32), alive + splits.astype(np.intp))
 
 

@@ -54,8 +54,9 @@ def train(
 ) -> Result:
     """Fit splats to a scene, and write `output/splats.ply`.
 
-    By default: 30,000 steps, at most 5 million splats, seed 0, and photographs of at most 1,920
-    pixels a side. `hold_out` keeps every 8th view out of a scene that has no split of its own.
+    By default: 30,000 steps, seed 0, photographs of at most 1,920 pixels a side, and a limit on
+    splats that follows from their pixels. `hold_out` keeps every 8th view out of a scene that has
+    no split of its own.
     With `resume`, the run in `output` goes on with its own settings. Ctrl-C saves a checkpoint
     before its `KeyboardInterrupt` is raised.
     """

@@ -43,7 +43,7 @@ class Trainer:
     """`pairs` and `pool_bytes` change how much memory it starts with, and none of its results."""
 
     program: Program
-    """One whole step."""
+    """One whole step. A replay from outside, as for a profile, repeats one of the latest steps."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Trainer:
         device, canvas = self._device, self._canvas
         last = plan[-1]
         while len(plan):
-            device.write(self._plan[: len(plan)], plan)
+            device.write(self._plan, plan[np.arange(_PLANNED_STEPS) % len(plan)])
             device.write(canvas.step, plan[:1])
             for count in ("steps", "overflow"):
                 device.write(canvas.count(count), np.zeros(1, np.int32))

@@ -210,11 +210,18 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
         }
         float totals[SUM_FIELDS] = {};
         add_column(totals, &sums, column.dx);
+#if BACKWARD_SUMS == BY_WARP
+        float own = 0; // Lane i flushes field i.
         UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
-            const float sum = BACKWARD_SUMS == BY_WARP ? warp_sum(totals[field]) : totals[field];
-            if (BACKWARD_SUMS == BY_PIXEL || lane_index() == 0)
-                add_to_splat(op, *splat, field, sum);
+            const float sum = warp_sum(totals[field]);
+            own = lane_index() == field ? sum : own;
         }
+        add_to_splat(op, *splat, lane_index(), own);
+#else
+        UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
+            add_to_splat(op, *splat, field, totals[field]);
+        }
+#endif
     });
 }
 
