@@ -20,7 +20,7 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 def cache_dir(name: str) -> Path:
     """Return the folder for one kind of file that can be made again."""
     if home := os.environ.get("FUCINA_HOME"):
-        return Path(home).expanduser() / "cache" / name
+        return Path(os.path.expanduser(home)) / "cache" / name  # noqa: PTH111 (never raises)
     import platformdirs
 
     return platformdirs.user_cache_path("fucina", appauthor=False) / name
@@ -90,7 +90,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
             draft.replace(path)
     except OSError as error:
         kind = CapacityError if error.errno in _FULL else StorageError
-        raise kind(f"Could not write {path}: {error.strerror or error}.") from error
+        mend = " FUCINA_HOME moves the caches." if path.is_relative_to(cache_dir("")) else ""
+        raise kind(f"Could not write {path}: {error.strerror or error}.{mend}") from error
 
 
 @contextmanager

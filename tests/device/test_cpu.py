@@ -113,6 +113,16 @@ def test_a_missing_compiler_is_named_with_its_mend(monkeypatch, tmp_path):
         CCompiler()
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [('"cc', "CC is not a command"), ("true", "does not behave as"), ("false", "gave no reason")],
+)
+def test_a_broken_compiler_is_one_error(monkeypatch, command, message):
+    monkeypatch.setenv("CC", command)
+    with pytest.raises(DeviceError, match=message):
+        CCompiler()
+
+
 def test_a_compilers_complaint_is_passed_on(cpu, tmp_path):
     (source := tmp_path / "broken.c").write_text("#error out of iron")
     with pytest.raises(DeviceError, match="out of iron"):

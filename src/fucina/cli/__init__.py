@@ -2,7 +2,9 @@
 
 import io
 import logging
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -51,6 +53,9 @@ class _Notices(logging.Handler):
 
 def main() -> None:
     """Run a command. A user's error becomes one message on stderr, and exit status 1."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The shell has closed it.
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     log.handlers = [_Notices()]
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -75,8 +75,10 @@ def verify_command(
     Example: fucina verify smol.gguf
     """
     from fucina.llm.artifact import verify_artifact
+    from fucina.llm.runtime.deployment import discard_damaged_deployments
 
     result = verify_artifact(artifact)
+    discard_damaged_deployments(result.path)
     text = f"{result.path}: {result.summary}"
     print_lines([json.dumps(asdict(result), default=str) if as_json else text])
 

@@ -24,17 +24,18 @@ def start(script, source):
 
 
 def test_a_checkpoint_is_admitted_and_compiled_once_for_each_format(checkpoint, home):
-    sizes = []
-    first = open_artifact(checkpoint, admit=sizes.append)
-    again = open_artifact(f"{checkpoint}/../checkpoint/", "q8_0", admit=sizes.append)
-    other = open_artifact(checkpoint, "F16", admit=sizes.append)
+    admitted = []
+    first = open_artifact(checkpoint, admit=admitted.append)
+    again = open_artifact(f"{checkpoint}/../checkpoint/", "q8_0", admit=admitted.append)
+    other = open_artifact(checkpoint, "F16", admit=admitted.append)
     assert (again.path, again.stamp) == (first.path, first.stamp)
+    sizes = [blueprint.size() for blueprint in admitted]
     assert sizes == [first.path.stat().st_size, other.path.stat().st_size]
     assert set(home.rglob("*.gguf")) == {first.path, other.path}
 
 
 def test_a_model_that_is_not_admitted_is_not_compiled(checkpoint, home):
-    def refuse(size):
+    def refuse(blueprint):
         raise CapacityError("too large")
 
     with pytest.raises(CapacityError, match="too large"):

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import fucina
-from fucina.errors import CapacityError, FormatError, NumericalError
+from fucina.errors import CapacityError, FormatError, InputError, NumericalError, UnsupportedError
 from fucina.llm.gguf import read_gguf
 from fucina.llm.runtime import deployment
 from tests.llm.checkpoints import tiny_checkpoint
+from tests.llm.ggufs import rewrite
 
 LOAD = "import sys, fucina; print(fucina.load(sys.argv[1], 'cpu').logits([1, 2, 3]).sum())"
 PAUSE = """
@@ -40,6 +41,12 @@ def logits(artifact):
         return model.logits([1, 2, 3])
 
 
+def spoil(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"rust")
+
+
 def start(script, artifact):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", script, artifact]
@@ -63,6 +70,28 @@ def test_it_follows_its_artifact(folder, artifact, tmp_path):
     assert len(list(folder.iterdir())) == 1
 
 
+def test_another_file_of_the_same_size_and_time_is_noticed(folder, artifact, tmp_path):
+    other = rewrite(artifact, tmp_path / "other.gguf", keep=lambda key: "fucina" not in key)
+    shutil.copy(other, artifact)
+    spoil(other, read_gguf(other).tensors["output.weight"].offset + 4)
+    for path in (artifact, other):
+        os.utime(path, (1, 1))
+    before = logits(artifact)
+    other.replace(artifact)
+    assert not np.array_equal(logits(artifact), before)
+
+
+def test_verifying_discards_one_that_is_damaged_inside(folder, artifact, caplog):
+    expected = logits(artifact)
+    (path,) = folder.iterdir()
+    deployment.discard_damaged_deployments(artifact)
+    spoil(path, 100_000)
+    assert not np.array_equal(logits(artifact), expected)
+    deployment.discard_damaged_deployments(artifact)
+    assert "was damaged" in caplog.text
+    assert np.array_equal(logits(artifact), expected)
+
+
 @pytest.mark.parametrize("keep", [slice(0), slice(-1), slice(5000), slice(256, None)])
 def test_a_cut_off_one_is_rebuilt(folder, artifact, keep):
     expected = logits(artifact)
@@ -80,11 +109,35 @@ def test_one_of_another_version_is_rebuilt(folder, artifact, monkeypatch):
 
 
 def test_a_damaged_tensor_is_named_before_any_kernel_runs(folder, artifact):
-    with artifact.open("r+b") as file:
-        file.seek(read_gguf(artifact).tensors["blk.1.ffn_up.weight"].offset + 100)
-        file.write(b"rust")
-    with pytest.raises(FormatError, match=r"model\.gguf.*'blk\.1\.ffn_up\.weight'"):
-        logits(artifact)
+    spoil(artifact, read_gguf(artifact).tensors["blk.1.ffn_up.weight"].offset + 100)
+    for use in (logits, lambda source: fucina.compile(source, source.with_name("laundered.gguf"))):
+        with pytest.raises(FormatError, match=r"model\.gguf.*'blk\.1\.ffn_up\.weight'"):
+            use(artifact)
+    assert artifact.exists()
+
+
+def test_changed_settings_get_a_warning(folder, artifact, tmp_path, caplog):
+    logits(artifact)
+    assert not caplog.text
+    logits(rewrite(artifact, tmp_path / "edited.gguf", {"llama.rope.freq_base": 5.0}))
+    assert "have changed since it was compiled" in caplog.text
+
+
+def test_a_damaged_artifact_in_the_cache_is_compiled_again(folder, tmp_path):
+    tiny_checkpoint("llama", tmp_path / "checkpoint")
+    expected = logits(tmp_path / "checkpoint")
+    (cached,) = folder.with_name("artifacts").glob("*.gguf")
+    spoil(cached, read_gguf(cached).tensors["output.weight"].offset + 4)
+    assert np.array_equal(logits(tmp_path / "checkpoint"), expected)
+
+
+def test_what_could_not_run_is_not_compiled(folder, tmp_path):
+    tiny_checkpoint("llama", tmp_path / "odd", head_dim=12)
+    with pytest.raises(InputError, match="more than this model's 256"):
+        fucina.load(tmp_path / "odd", "cpu", context=257)
+    with pytest.raises(UnsupportedError, match="heads of 12"):
+        fucina.load(tmp_path / "odd", "cpu")
+    assert not list(folder.parent.glob("artifacts/*.gguf"))
 
 
 def test_keys_past_float16_are_an_error_and_fit_float32(folder, tmp_path):

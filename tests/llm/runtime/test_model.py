@@ -129,6 +129,7 @@ def test_the_context_is_never_passed_or_cut(tiny_gguf):
         (PROMPT, {"logit_bias": {999: 1}}, "999 is not a token id"),
         (PROMPT, {"logit_bias": {1: float("inf")}}, "logit_bias"),
         (PROMPT, {"stop": [""]}, "stop"),
+        (PROMPT, {"stop": np.array(["a", "b"])}, "stop"),
         (PROMPT, {"temprature": 1}, "no option named 'temprature'"),
     ],
 )
@@ -149,6 +150,23 @@ def test_threads_and_open_streams_get_what_they_would_alone(model):
     assert first + "".join(waiting) == model.generate(PROMPT, **LONG).text
 
 
+def test_replies_side_by_side_each_have_the_whole_context(model):
+    streams = [model.stream([7] * 210, **LONG) for _ in range(12)]
+    assert len({"".join(pieces) for pieces in zip(*zip(*streams, strict=True), strict=True)}) == 1
+
+
+def test_a_vast_text_is_refused_from_its_start(model):
+    for prompt in ("iron " * 10**7, [{"role": "user", "content": "iron " * 10**7}]):
+        with pytest.raises(CapacityError, match=r"first 524,288 of its 50,000,000 .* holds 256"):
+            model.stream(prompt)
+
+
+def test_numpy_integers_and_capitals_are_understood(tiny_gguf):
+    with fucina.load(tiny_gguf, "cpu", kv="F32", context=np.int64(64), threads=np.int8(1)) as model:
+        assert model.context == 64
+        assert len(model.generate(PROMPT, max_tokens=np.int64(3), ignore_eos=True).token_ids) == 3
+
+
 def test_abandoned_streams_give_their_pages_back(model):
     for attempt in range(40):
         stream = model.stream([7] * 200, **LONG)
@@ -156,7 +174,7 @@ def test_abandoned_streams_give_their_pages_back(model):
         if attempt % 2:
             stream.close()
         del stream
-    assert len(model.logits([7] * 256)) == 256
+    assert model._engine.pages.free_pages == model._engine.pages.pages
 
 
 def test_closing_frees_the_engine_even_under_an_open_stream(model):

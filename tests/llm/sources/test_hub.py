@@ -131,7 +131,7 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, change):
 
 
 def test_too_little_memory_or_disk_is_refused_before_the_weights(hub, monkeypatch):
-    def refuse(size):
+    def refuse(blueprint):
         raise CapacityError("too little memory")
 
     with pytest.raises(CapacityError, match="too little memory"):

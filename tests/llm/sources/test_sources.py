@@ -78,6 +78,7 @@ def test_a_config_that_is_no_json_object(folder, text):
         ({}, {}),
         ({"temperature": 1, "top_k": 20, "top_p": None}, {"temp": 1.0, "top_k": 20}),
         ({"top_p": 0.5, "min_p": 0.25, "top_k": -1}, {"top_p": 0.5, "min_p": 0.25, "top_k": 0}),
+        ({"do_sample": True, "top_k": 7}, {"temp": 1.0, "top_k": 7}),
         ({"do_sample": False, "repetition_penalty": 1.5}, {"temp": 0.0, "penalty_repeat": 1.5}),
     ],
 )

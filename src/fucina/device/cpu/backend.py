@@ -99,9 +99,9 @@ class CpuDevice(Device):
         super().__init__()
         if threads is None:
             threads = min(host.usable_cores(), MAX_THREADS)
-        if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads must be between 1 and {MAX_THREADS}, not {threads!r}.")
-        self.threads = threads
+        self.threads = threads = int(threads)
         self.compiler = compiler or CCompiler()
         self.name = (
             f"{host.processor_name()}, {self.compiler.instruction_set}, "

@@ -49,7 +49,11 @@ class CCompiler:
 
 
 def _find() -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise DeviceError(f"CC is not a command: {error}.") from None
+    if chosen:
         if not shutil.which(chosen[0]):
             raise DeviceError(f"CC names the C compiler {chosen[0]!r}, which was not found.")
         return chosen
@@ -65,6 +69,8 @@ def _find() -> list[str]:
 def _predefined_macros(command: tuple[str, ...]) -> str:
     """These name the compiler's version, and every extension that the processor has."""
     listing = _run([*command, "-dM", "-E", "-x", "c", str(CCompiler.include_dir / "target.h")], {})
+    if "#define LANES " not in listing:
+        raise DeviceError(f"{command[0]} does not behave as a C compiler. {_MEND}")
     return "\n".join(sorted(listing.splitlines()))
 
 
@@ -81,6 +87,6 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> str:
     except OSError as error:
         raise DeviceError(f"The C compiler {command[0]} did not start: {error}. {_MEND}") from error
     if result.returncode:
-        output = result.stderr.strip()[:4000]
+        output = result.stderr.strip()[:4000] or f"It gave no reason. {_MEND}"
         raise DeviceError(f"The C compiler {command[0]} failed ({result.returncode}):\n{output}")
     return result.stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fucina.errors import FormatError, InputError, StorageError
 from fucina.llm.artifact import presets, record
-from fucina.llm.artifact.compile import plan_artifact, write_artifact
+from fucina.llm.artifact.compile import Blueprint, plan_artifact, write_artifact
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.sources import Folder, GgufPath, HubId, SourceName, locate
@@ -19,11 +19,14 @@ from fucina.version import VERSION
 
 
 def open_artifact(
-    source: SourceName, quant: str | None = None, *, admit: Callable[[int], None] | None = None
+    source: SourceName,
+    quant: str | None = None,
+    *,
+    admit: Callable[[Blueprint], None] | None = None,
 ) -> GgufFile:
     """Return the checked header of a model that fucina can run.
 
-    Before any weights are downloaded or compiled, `admit` gets the artifact's size, and may raise.
+    Before any weights are downloaded or compiled, `admit` sees what is planned, and may raise.
     """
     location = locate(source)
     if isinstance(location, GgufPath):
@@ -37,7 +40,7 @@ def open_artifact(
         return file
     blueprint = plan_artifact(location, preset)
     if admit is not None:
-        admit(blueprint.size())
+        admit(blueprint)
 
     with _turn(path.with_name(f"{model}.lock")):
         if file := _cached(path):
@@ -87,10 +90,18 @@ def _cached(path: Path) -> GgufFile | None:
     try:
         return _open(path) if os.path.exists(path) else None  # noqa: PTH110 (this never raises)
     except FormatError:
-        log.info("The cached artifact is damaged, so it is compiled again.")
-        with suppress(OSError):
-            path.unlink()
+        discard_damaged(path)
         return None
+
+
+def discard_damaged(path: Path) -> bool:
+    """Delete a damaged artifact, if it is one of the cache's, and tell whether it is gone."""
+    with suppress(OSError):
+        if path.parent.samefile(cache_dir("artifacts")):
+            path.unlink()
+            log.info("The cached artifact is damaged, so it is compiled again.")
+            return True
+    return False
 
 
 def _cache_names(location: HubId | Folder) -> tuple[str, str]:

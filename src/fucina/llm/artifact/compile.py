@@ -7,13 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from fucina.errors import InputError, StorageError, format_bytes
 from fucina.llm.artifact import presets, record, stream
 from fucina.llm.artifact.plan import Choice, choose_formats
+from fucina.llm.artifact.verify import check_tensors
 from fucina.llm.families.tensors import Rows
-from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, write_gguf
+from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, read_gguf, write_gguf
 from fucina.llm.gguf.layout import ALIGNMENT_KEY
-from fucina.llm.sources import Location, Source, SourceName, locate, open_source
+from fucina.llm.sources import GgufPath, Location, Source, SourceName, locate, open_source
 from fucina.llm.text import keys
 from fucina.progress import log, progress
 from fucina.storage import require_disk
@@ -57,10 +60,14 @@ def compile_artifact(
     already quantised keeps its formats. Up to four `threads` round the weights; their number does
     not change the result.
     """
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
+    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
     path = _output_path(output)
-    write_artifact(plan_artifact(locate(source), quant), path, threads)
+    location = locate(source)
+    blueprint = plan_artifact(location, quant)
+    if isinstance(location, GgufPath):  # Else damage would get digests that vouch for it.
+        check_tensors(read_gguf(location.path))
+    write_artifact(blueprint, path, threads)
     return path
 
 
@@ -130,6 +137,8 @@ def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
 def _output_path(output: SourceName) -> Path:
     if not isinstance(output, str | os.PathLike) or "\0" in os.fspath(output):
         raise InputError(f"{output!r} is not the name of a file.")
+    if os.fspath(output).endswith(("/", os.sep)):
+        raise InputError(f"{output} is a folder. Name a file, such as model.gguf.")
     return Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 

@@ -12,7 +12,7 @@ from fucina.llm.families import build_graph
 from fucina.llm.families.tensors import Tensor
 from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.sources import GgufPath, SourceName, locate
-from fucina.progress import progress
+from fucina.progress import log, progress
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,19 @@ def verify_artifact(artifact: SourceName) -> Verification:
 
 
 def check_tensors(file: GgufFile) -> None:
-    """Compare each tensor with its digest, if the file has digests of its own."""
+    """Compare each tensor with its digest, if the file has digests of its own.
+
+    A header that has changed gets only a warning: people edit templates and settings on purpose.
+    """
     stated = record.read_record(file)
     if stated is None or record.is_inherited(file, stated):
         return
+    if not record.header_is_intact(file):
+        log.warning(
+            "The settings in %s have changed since it was compiled. Unless you edited them, the "
+            "file is damaged.",
+            file.path,
+        )
     with _progress(file) as advance:
         for name in file.tensors:
             digest = hashlib.sha256()
@@ -82,5 +91,5 @@ def _progress(file: GgufFile) -> AbstractContextManager[Callable[[int], None]]:
 def _mismatch(file: GgufFile, part: str) -> FormatError:
     return FormatError(
         f"{file.path} is damaged or was edited: {part} does not match its digest. "
-        "Download or compile it again."
+        "Download it again, or compile it from its checkpoint."
     )

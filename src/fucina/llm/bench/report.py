@@ -11,7 +11,7 @@ from fucina.llm.bench.measure import Speed, Workload, bytes_per_step, measure
 from fucina.llm.bench.shapes import SHAPES, random_engine
 from fucina.llm.gguf import Metadata
 from fucina.llm.runtime.engine import Engine
-from fucina.llm.runtime.loading import admit_artifact, start_engine
+from fucina.llm.runtime.loading import open_engine
 from fucina.version import VERSION
 
 FORMAT_VERSION = 1
@@ -40,10 +40,8 @@ class Report:
 
 
 def bench_model(source: str, quant: str | None, device: Device, work: Workload) -> Report:
-    limits = work.limits()
-    artifact = admit_artifact(source, quant, device)
+    engine, artifact = open_engine(source, quant, device, work.limits(), work.deterministic)
     subject = Subject(source, "real", quant_of(artifact.metadata, artifact.tensors))
-    engine = start_engine(artifact, device, limits, work.deterministic)
     return _report(subject, engine, artifact.metadata, work)
 
 

@@ -2,17 +2,19 @@
 
 The file is the placement's bytes, then a JSON binding, then the binding's length in eight bytes.
 The binding names all that the bytes depend on; a file with any other is stale, and is rebuilt.
+It also holds the digest of the bytes.
 """
 
 import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fucina.device import Buffer
 from fucina.device.buffer import Array, round_up
@@ -23,8 +25,9 @@ from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.pipeline import in_order
 from fucina.llm.runtime.placement import Placement
-from fucina.progress import progress
+from fucina.progress import log, progress
 from fucina.storage import atomic_write, cache_dir, require_disk
+from fucina.version import VERSION
 
 FORMAT_VERSION = 1
 _PIECE_WEIGHTS = 2**19
@@ -45,29 +48,47 @@ class _Piece:
 
 def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
     """Return the artifact's weights on the device, after packing them if the cache has none."""
-    source = artifact.path.resolve()
-    name = f"{hashlib.sha256(os.fsencode(source)).hexdigest()[:24]}-{placement.backend.layout}"
-    path = cache_dir("deployments") / f"{name}.bin"
-    plan = [
-        (weight, span, placement.formats[weight.tensor]) for weight, span in placement.spans.items()
-    ]
+    layout = placement.backend.layout
+    path = cache_dir("deployments") / f"{_stem(artifact.path)}-{layout}.bin"
+    plan = [(part, span, placement.formats[part.tensor]) for part, span in placement.spans.items()]
+    status = artifact.path.stat()
     binding = {
         "version": FORMAT_VERSION,
-        "artifact": str(source),
-        "stamp": list(artifact.stamp),
-        "layout": placement.backend.layout,
+        "fucina": VERSION,
+        "artifact": str(artifact.path.resolve()),
+        # Another file can be given the same size and time, but not the same inode and its time.
+        "stamp": [*artifact.stamp, status.st_ino, status.st_ctime_ns],
+        "layout": layout,
         "placement": hashlib.sha256(repr(plan).encode()).hexdigest(),
         "bytes": placement.size,
     }
-    if _read_binding(path) != binding:
+    if not binding.items() <= _read_binding(path).items():
         check_tensors(artifact)
         _remove_orphans(path.parent)
         require_disk(path, placement.size)
-        _build(path, artifact, placement, json.dumps(binding).encode())
+        _build(path, artifact, placement, binding)
     return placement.backend.device.map_file(path)[: placement.size]
 
 
-def _build(path: Path, artifact: GgufFile, placement: Placement, binding: bytes) -> None:
+def discard_damaged_deployments(artifact: Path) -> None:
+    """Check an artifact's deployments against their digests, which a start has no time for."""
+    for path in cache_dir("deployments").glob(f"{_stem(artifact)}-*.bin"):
+        binding, digest = _read_binding(path), hashlib.sha256()
+        with path.open("rb") as file:
+            left = int(binding.get("bytes", 0))
+            while block := file.read(min(left, _HUGE_PAGE)):
+                digest.update(block)
+                left -= len(block)
+        if digest.hexdigest() != binding.get("digest"):
+            path.unlink()
+            log.warning("The cached deployment %s was damaged. The next run rebuilds it.", path)
+
+
+def _stem(artifact: Path) -> str:
+    return hashlib.sha256(os.fsencode(artifact.resolve())).hexdigest()[:24]
+
+
+def _build(path: Path, artifact: GgufFile, placement: Placement, binding: dict[str, Any]) -> None:
     def pack(piece: _Piece) -> tuple[int, Array]:
         weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
         rows = artifact.read_rows(weight.tensor, piece.first_row, piece.rows)
@@ -81,14 +102,24 @@ def _build(path: Path, artifact: GgufFile, placement: Placement, binding: bytes)
         progress("Packing weights", placement.size) as advance,
         ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS)) as pool,
     ):
-        pending = bytearray()
-        for offset, packed in in_order(pool, pack, _pieces(placement)):
-            pending += bytes(offset - file.tell() - len(pending)) + packed.tobytes()
-            if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
-                advance(file.write(pending[:whole]))
-                del pending[:whole]
-        file.write(pending.ljust(placement.size - file.tell(), b"\0"))
-        file.write(binding + len(binding).to_bytes(8, "little"))
+        digest = hashlib.sha256()
+        for block in _huge_pages(in_order(pool, pack, _pieces(placement)), placement.size):
+            digest.update(block)
+            advance(file.write(block))
+        tail = json.dumps(binding | {"digest": digest.hexdigest()}).encode()
+        file.write(tail + len(tail).to_bytes(8, "little"))
+
+
+def _huge_pages(parts: Iterable[tuple[int, Array]], size: int) -> Iterator[bytearray]:
+    """Join arrays, at their offsets, into `size` bytes, and yield those in whole huge pages."""
+    pending, done = bytearray(), 0
+    for offset, part in parts:
+        pending += bytes(offset - done - len(pending)) + part.tobytes()
+        if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+            yield pending[:whole]
+            del pending[:whole]
+            done += whole
+    yield pending.ljust(size - done, b"\0")
 
 
 def _pair(rows: Array, run: int) -> Array:
@@ -113,7 +144,7 @@ def _pieces(placement: Placement) -> Iterator[_Piece]:
                 offset += placement.backend.packed_bytes(weight_format, rows, weight.columns)
 
 
-def _read_binding(path: Path) -> dict[str, object]:
+def _read_binding(path: Path) -> dict[str, Any]:
     """Return a whole deployment's binding; for any other file, or none, an empty one."""
     with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
         file.seek(-8, os.SEEK_END)

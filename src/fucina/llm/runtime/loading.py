@@ -1,21 +1,22 @@
 """From a source to a model that is ready to run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from fucina.device import Device, open_device
-from fucina.errors import CapacityError, format_bytes
-from fucina.llm.artifact import open_artifact, quant_of
+from fucina.errors import FormatError, format_bytes
+from fucina.llm.artifact import Blueprint, discard_damaged, open_artifact, quant_of
+from fucina.llm.compiler.passes import fuse
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels import backend_for
 from fucina.llm.runtime.deployment import deploy
 from fucina.llm.runtime.engine import Engine
-from fucina.llm.runtime.memory import Limits
+from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
-from fucina.llm.sources import SourceName
+from fucina.llm.runtime.placement import Placement
+from fucina.llm.sources import GgufPath, SourceName, locate
 from fucina.progress import log
+from fucina.storage import cache_dir, require_disk
 
 
 def load(
@@ -35,22 +36,34 @@ def load(
     `deterministic` makes a GPU's logits the same bits for any batch and chunking, as the CPU's are.
     """
     limits = Limits(context, kv)
-    with closed_on_error(open_device(device, threads)) as opened:
-        artifact = admit_artifact(source, quant, opened)
-        return Model(start_engine(artifact, opened, limits, deterministic), artifact.metadata)
+    opened = open_device(device, threads)
+    try:
+        engine, artifact = open_engine(source, quant, opened, limits, deterministic)
+    except BaseException:
+        opened.close()
+        raise
+    return Model(engine, artifact.metadata)
 
 
-def admit_artifact(source: SourceName, quant: str | None, device: Device) -> GgufFile:
-    """Open a source as an artifact, but download nothing that the device could not hold."""
+def open_engine(
+    source: SourceName, quant: str | None, device: Device, limits: Limits, deterministic: bool
+) -> tuple[Engine, GgufFile]:
+    def admit(blueprint: Blueprint) -> None:
+        """Refuse, before anything is downloaded or compiled, what would be refused after."""
+        graph, stages = blueprint.source.graph, fuse(blueprint.source.graph)
+        formats = {name: tensor.format for name, tensor in blueprint.tensors.items()}
+        placement = Placement(stages, formats, backend_for(device, deterministic))
+        plan_memory(stages, placement, limits, graph.context)
+        require_disk(cache_dir("deployments"), blueprint.size() + placement.size)
 
-    def admit(size: int) -> None:
-        if size > (free := device.free_bytes()):
-            raise CapacityError(
-                f"This model's weights need {format_bytes(size)}, but the device has "
-                f"{format_bytes(free)} free. Use a smaller quantisation or model."
-            )
-
-    return open_artifact(source, quant, admit=admit)
+    artifact = open_artifact(source, quant, admit=admit)
+    try:
+        return start_engine(artifact, device, limits, deterministic), artifact
+    except FormatError:
+        if not isinstance(locate(source), GgufPath) and discard_damaged(artifact.path):
+            artifact = open_artifact(source, quant, admit=admit)
+            return start_engine(artifact, device, limits, deterministic), artifact
+        raise
 
 
 def start_engine(
@@ -68,12 +81,3 @@ def start_engine(
         f"{engine.plan.context:,}",
     )
     return engine
-
-
-@contextmanager
-def closed_on_error(device: Device) -> Iterator[Device]:
-    try:
-        yield device
-    except BaseException:
-        device.close()
-        raise

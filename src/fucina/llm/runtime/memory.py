@@ -1,7 +1,7 @@
 """Plans a model's memory before any of it is taken, and chooses the context that fits."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,22 +23,27 @@ MAX_OUTPUTS = 128
 """No step gives more rows of logits: each is as long as the vocabulary."""
 _DEFAULT_SHARE = 0.9
 """The part of the spare memory that a context chosen by default may fill."""
+_SHARED_CONTEXTS, _SHARED_SHARE = 16, 0.5
+"""For replies side by side, the pool grows to so many contexts, within this part of the same."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Limits:
-    """What an engine is sized for. Its sequences share a pool of `contexts` whole contexts."""
+    """What an engine is sized for. Its sequences share a pool of at least `contexts` contexts."""
 
     context: int | None = None
     kv: str = "f16"
-    sequences: int = 16
+    sequences: int = 128
     contexts: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.kv, str) or self.kv not in KV_TYPES:
+        if not isinstance(self.kv, str) or self.kv.lower() not in KV_TYPES:
             raise InputError(f"kv must be one of {', '.join(KV_TYPES)}, not {self.kv!r}.")
-        if self.context is not None and not (type(self.context) is int and self.context > 0):
-            raise InputError(f"context must be a positive number of tokens, not {self.context!r}.")
+        self.kv = self.kv.lower()
+        if self.context is not None:
+            if not isinstance(self.context, int | np.integer) or self.context < 1:
+                raise InputError(f"context must be a count of tokens, not {self.context!r}.")
+            self.context = int(self.context)
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,10 @@ def plan_memory(
             f"context of {chosen.context:,} tokens, {format_bytes(scratch_bytes)} of scratch), "
             f"but the device has {format_bytes(free)} free. Use {mend}."
         )
-    return chosen
+    pages = chosen.pool_shape[0]
+    wanted = min(limits.sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
+    affordable = int(_SHARED_SHARE * spare) // (chosen.kv_bytes // pages)
+    return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), *page_shape))
 
 
 def _check_head_size(layer: QkvStage, kv: str) -> None:
@@ -121,7 +129,7 @@ def resident_buffers(
         weights,
         pool=reserve(plan.pool_shape, plan.kv_type),
         page_table=allocate((plan.sequences, ceil_div(plan.context, PAGE)), np.int32),
-        # Penalties name at most the tokens in the pool, and biases at most the vocabulary.
+        # Penalties name at most the tokens in the pool, and biases the vocabulary once more.
         adjustments=allocate((plan.pool_shape[0] * PAGE + stages[-1].width,), ADJUSTMENT),
         drawn=allocate((MAX_OUTPUTS,), np.int32),
         frequencies={rope: allocate((rope.size // 2,), np.float64) for rope in ropes},
@@ -153,7 +161,7 @@ def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: Memory
     return needed
 
 
-def _kind(stage: Stage, placement: Placement) -> Hashable:
+def _kind(stage: Stage, placement: Placement) -> tuple[object, ...]:
     """Layers repeat. Stages that differ only in their weights' values need the same workspace."""
     settings = [value for value in vars(stage).values() if isinstance(value, int | float | str)]
     weights = [(replace(w, tensor=""), placement.formats[w.tensor]) for w in weights_of(stage)]

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
@@ -22,6 +21,8 @@ from fucina.llm.text import TextStream, Tokenizer
 
 Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages."""
+
+_TEXT_PART = 2**19  # characters
 
 
 class Options(TypedDict, total=False):
@@ -42,7 +43,7 @@ class Options(TypedDict, total=False):
 
 
 class Model:
-    """Threads may share a model. Their steps take turns, and their texts share one context."""
+    """Threads may share a model. Their steps take turns, and their texts share one pool."""
 
     def __init__(self, engine: Engine, metadata: Metadata) -> None:
         self._engine: Engine | None = engine
@@ -85,7 +86,7 @@ class Model:
             raise InputError(f"There is no option named {unknown[0]!r}. The options are {known}.")
         chosen: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
         max_tokens = chosen.pop("max_tokens", self.context)
-        if not isinstance(max_tokens, Integral) or max_tokens < 0:
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
             raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
         stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
         sampling = Sampling(**model_defaults(self._metadata) | chosen)
@@ -95,7 +96,7 @@ class Model:
         if not ids:
             raise InputError("The prompt is empty, and this model starts a text with no token.")
         self._require_room(len(ids), reply=True)
-        tokenizer = self.tokenizer if stop else self._tokenizer_if_any
+        tokenizer = self._tokenizer_if_any or (self.tokenizer if stop else None)
         text = TextStream(tokenizer, stop, ids) if tokenizer else None
         stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
         count = min(int(max_tokens), self.context - len(ids))
@@ -147,12 +148,27 @@ class Model:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
+            self._refuse_vast_text(prompt)
             return self.tokenizer.encode(prompt, add_special_tokens=True)
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            for message in prompt:
+                if isinstance(message, Mapping) and isinstance(text := message.get("content"), str):
+                    self._refuse_vast_text(text)
             return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
         if isinstance(prompt, Mapping):
             raise InputError("Chat messages come as a list, even where there is only one.")
         return self._checked_ids(prompt)
+
+    def _refuse_vast_text(self, text: str) -> None:
+        """Encoding takes 100 times a text's size in memory, so a vast one is tried in parts."""
+        tokens = 0
+        for start in range(0, len(text) - _TEXT_PART, _TEXT_PART):
+            tokens += len(self.tokenizer.encode(text[start : start + _TEXT_PART]))
+            if tokens > 2 * self.context:  # The cuts add a token or two each.
+                raise CapacityError(
+                    f"The prompt has about {tokens:,} tokens in the first {start + _TEXT_PART:,} "
+                    f"of its {len(text):,} characters, and the context holds {self.context:,}."
+                )
 
     def _checked_ids(self, token_ids: Iterable[Any]) -> list[int]:
         plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids

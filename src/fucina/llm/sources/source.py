@@ -171,4 +171,6 @@ def _sampling_defaults(path: Path) -> dict[str, Any]:
         defaults[f"general.sampling.{key}"] = np.int32(value) if name == "top_k" else float(value)
     if not config.flag("do_sample", True):
         defaults["general.sampling.temp"] = 0.0
+    elif config.get("do_sample"):
+        defaults.setdefault("general.sampling.temp", 1.0)
     return defaults

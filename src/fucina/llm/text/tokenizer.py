@@ -94,6 +94,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[SupportsIndex]) -> str:
         """Return the text of the ids, control tokens included. Broken UTF-8 becomes U+FFFD."""
+        if hasattr(token_ids, "tolist"):
+            token_ids = token_ids.tolist()
         if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
             raise InputError(f"Token ids come as a list, not as {reprlib.repr(token_ids)}.")
         text = b"".join(self._pieces[index] for index in token_ids).decode(errors="replace")
