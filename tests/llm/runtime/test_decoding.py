@@ -1,10 +1,12 @@
 from contextlib import nullcontext
+from itertools import zip_longest
 
 import pytest
 
 from fucina.errors import NumericalError
 from fucina.llm.bench.shapes import Shape, random_engine
 from fucina.llm.runtime.decoding import decode
+from fucina.llm.runtime.generation import Reply
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import Sampler, Sampling
 
@@ -14,32 +16,45 @@ SMALL = Shape("small", 2, 64, (4, 2, 16), 160, 384)
 @pytest.fixture(params=["cpu", "cuda"])
 def engine(request):
     device = request.getfixturevalue(request.param)
-    return random_engine(SMALL, "Q8_0", device, Limits(context=256, contexts=4))
+    return random_engine(SMALL, "Q8_0", device, Limits(context=256, contexts=4), deterministic=True)
 
 
-def start(engine, seeds, **settings):
-    sequences = [engine.pages.open() for _ in seeds]
-    prompts = [[seed, 7, 9] * seed for seed in seeds]
+def start(engine, seeds, overlap, stop_ids=(), **settings):
+    """Return replies of different lengths, and the steps that make them."""
     samplers = [Sampler(Sampling(temperature=0.8, seed=seed, **settings), ()) for seed in seeds]
-    return decode(lambda: nullcontext(engine), sequences, prompts, samplers, 40)
+    replies = [
+        Reply([seed, 7, 9] * seed, sampler, 40 - seed, stop_ids=stop_ids)
+        for seed, sampler in zip(seeds, samplers, strict=True)
+    ]
+    sequences = {reply: engine.pages.open() for reply in replies}
+    return replies, decode(lambda: nullcontext(engine), sequences, overlap)
+
+
+def finish(replies, steps, beside=()):
+    list(zip_longest(steps, beside))
+    return [reply.token_ids for reply in replies]
 
 
 @pytest.mark.parametrize("settings", [{}, {"frequency_penalty": 2.0}], ids=["plain", "penalised"])
 @pytest.mark.parametrize("seeds", [[1], [2, 3, 11]], ids=len)
-def test_running_a_step_ahead_draws_the_same_tokens(engine, monkeypatch, seeds, settings):
-    monkeypatch.setattr(engine.device, "asynchronous", False)
-    expected = list(start(engine, seeds, **settings))
-    monkeypatch.setattr(engine.device, "asynchronous", True)
-    assert list(start(engine, seeds, **settings)) == expected
+def test_running_a_step_ahead_draws_the_same_tokens(engine, seeds, settings):
+    expected = finish(*start(engine, seeds, False, **settings))
+    assert [len(tokens) for tokens in expected] == [40 - seed for seed in seeds]
+    assert len(set(expected[0])) > 20
+    assert finish(*start(engine, seeds, True, **settings)) == expected
     # Another reply's steps come between, and overwrite the draws on the device.
-    taking_turns = zip(start(engine, seeds, **settings), start(engine, [5]), strict=True)
-    assert [tokens for tokens, _ in taking_turns] == expected
-    assert len({tokens[0] for tokens in expected}) > 20
+    assert finish(*start(engine, seeds, True, **settings), start(engine, [5], True)[1]) == expected
 
 
-def test_a_failed_draw_is_an_error_though_the_next_step_has_started(engine, monkeypatch):
-    monkeypatch.setattr(engine.device, "asynchronous", True)
-    steps = start(engine, [1])
+def test_a_reply_that_stops_while_a_step_is_ahead_leaves_the_others_as_they_were(engine):
+    whole = finish(*start(engine, [2, 3, 11], False))
+    stop = whole[1][9]
+    expected = [tokens[: tokens.index(stop)] if stop in tokens else tokens for tokens in whole]
+    assert finish(*start(engine, [2, 3, 11], True, {stop})) == expected
+
+
+def test_a_failed_draw_is_an_error_though_the_next_step_has_started(engine):
+    _, steps = start(engine, [1], True)
     next(steps)
     pool = engine._resident.pool[:1]
     engine.device.write(pool, engine.device.read(pool) * float("nan"))

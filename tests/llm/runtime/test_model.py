@@ -150,6 +150,20 @@ def test_threads_and_open_streams_get_what_they_would_alone(model):
     assert first + "".join(waiting) == model.generate(PROMPT, **LONG).text
 
 
+def test_a_batch_gets_what_each_prompt_would_alone(model):
+    prompts = ["Hello", [{"role": "user", "content": "Hi"}], *([n] * n for n in range(3, 75))]
+    options = {"temperature": 1.0, "seed": 5, "max_tokens": 30, "stop": ["ee", "th"]}
+    alone = [model.generate(prompt, **options) for prompt in prompts]
+    together = model.generate_batch(iter(prompts), **options)
+    for field in ("text", "token_ids", "finish_reason"):
+        assert [getattr(r, field) for r in together] == [getattr(r, field) for r in alone]
+    assert {reply.finish_reason for reply in alone} == {"stop", "length"}
+    assert model.generate_batch([]) == []
+    assert model.generate("Hello", max_tokens=0).token_ids == []
+    with pytest.raises(InputError, match="a list of prompts"):
+        model.generate_batch("Hello")
+
+
 def test_replies_side_by_side_each_have_the_whole_context(model):
     streams = [model.stream([7] * 210, **LONG) for _ in range(12)]
     assert len({"".join(pieces) for pieces in zip(*zip(*streams, strict=True), strict=True)}) == 1

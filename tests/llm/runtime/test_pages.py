@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fucina.errors import CapacityError
 from fucina.llm.kernels.operations import PAGE
-from fucina.llm.runtime.pages import PageBook
+from fucina.llm.runtime.pages import PageBook, fitting_groups
 
 MOVES = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 6 * PAGE)), max_size=40)
 
@@ -41,3 +41,10 @@ def test_a_batch_gets_its_pages_whole_or_not_at_all():
         book.open()
     book.close(first)
     assert book.open().slot == first.slot
+
+
+def test_groups_fit_the_pool_and_the_step():
+    lengths = [PAGE * 3, 1, 1, 1, 1, PAGE + 1, PAGE * 4]
+    groups = [lengths[group] for group in fitting_groups(lengths, pages=4, most=3)]
+    assert groups == [[PAGE * 3, 1], [1, 1, 1], [PAGE + 1], [PAGE * 4]]
+    assert fitting_groups([], pages=4, most=3) == []

@@ -2,31 +2,20 @@
 
 import random
 import statistics
-import time
 from collections import defaultdict
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fucina.errors import InputError
 from fucina.llm.compiler.graph import Matrix
 from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage
 from fucina.llm.gguf import Metadata
 from fucina.llm.kernels.operations import PAGE
-from fucina.llm.runtime import decoding
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model, Options
 from fucina.llm.runtime.placement import weights_of
-from fucina.llm.runtime.sampling import Sampler, Sampling
 
-SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, seed=0)
-_OPTIONS = Options(
-    temperature=SAMPLING.temperature,
-    top_k=SAMPLING.top_k,
-    top_p=SAMPLING.top_p,
-    seed=SAMPLING.seed,
-    ignore_eos=True,
-)
+_OPTIONS = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
 
 
 @dataclass(frozen=True)
@@ -74,10 +63,10 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
         return work.prompt / reply.prompt_seconds
 
     def decode() -> float:
-        if work.batch > 1:
-            return _decode_together(engine, [tokens(work.depth) for _ in range(work.batch)], work)
-        reply = model.generate(tokens(work.depth), **_OPTIONS | {"max_tokens": work.decode + 1})
-        return reply.decode_steps / reply.decode_seconds
+        prompts = [tokens(work.depth) for _ in range(work.batch)]
+        # The last reply's first token comes after all prompts, so its later ones time the decoding.
+        last = model.generate_batch(prompts, **_OPTIONS | {"max_tokens": work.decode + 1})[-1]
+        return work.batch * last.decode_steps / last.decode_seconds
 
     if work.batch > engine.max_outputs:
         raise InputError(f"This device decodes at most {engine.max_outputs} sequences in a step.")
@@ -104,19 +93,6 @@ def bytes_per_step(engine: Engine, work: Workload) -> float:
                 unread = (1 - used / weight.experts) ** work.batch if weight.experts else 0
                 total += (1 - unread) * len(engine.placement.spans[weight])
     return total
-
-
-def _decode_together(engine: Engine, prompts: list[list[int]], work: Workload) -> float:
-    """Time the loop that `generate` runs, on several sequences."""
-    sequences = [engine.pages.open() for _ in prompts]
-    samplers = [Sampler(replace(SAMPLING, seed=seed), ()) for seed in range(len(prompts))]
-    steps = decoding.decode(
-        lambda: nullcontext(engine), sequences, prompts, samplers, work.decode + 1
-    )
-    moments = [time.perf_counter() for _ in steps]
-    for sequence in sequences:
-        engine.pages.close(sequence)
-    return work.decode * len(prompts) / (moments[-1] - moments[0])
 
 
 def _kernel_times(engine: Engine) -> list[KernelTime]:

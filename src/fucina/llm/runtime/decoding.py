@@ -1,11 +1,11 @@
-"""The loop that turns prompts into tokens, for one sequence or for several in step."""
+"""The loop that turns prompts into tokens, for one reply or for several in step."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
-from fucina.llm.runtime import pages
 from fucina.llm.runtime.engine import Chunk, Engine, Submitted
-from fucina.llm.runtime.sampling import Sampler
+from fucina.llm.runtime.generation import Reply
+from fucina.llm.runtime.pages import Sequence
 from fucina.progress import progress
 
 Turn = Callable[[], AbstractContextManager[Engine]]
@@ -15,52 +15,49 @@ _LONG_PROMPT = 1024  # Tokens. A longer prompt gets a progress bar.
 
 
 def decode(
-    turn: Turn,
-    sequences: Sequence[pages.Sequence],
-    prompts: Sequence[list[int]],
-    samplers: Sequence[Sampler],
-    count: int,
-) -> Generator[list[int], None, None]:
-    """Yield the next token of every sequence, `count` times.
+    turn: Turn, sequences: Mapping[Reply, Sequence], overlap: bool
+) -> Generator[None, None, None]:
+    """Give the replies their tokens until all are finished, and pause after each step.
 
-    A device that works by itself is given each step before the last one's tokens are read, and
-    takes them from its own memory, so it never waits for the host. Penalties rule that out: they
-    depend on those tokens.
+    With `overlap`, the device gets each step before the last one's tokens are read, and takes them
+    from its own memory, so it never waits for the host. Penalties rule that out, since they depend
+    on those tokens.
     """
 
-    def submit(tokens: list[int], feed: Submitted | None = None) -> Submitted:
-        parts = zip(sequences, tokens, samplers, strict=True)
-        chunks = [Chunk(sequence, [token], [sampler.draw()]) for sequence, token, sampler in parts]
+    def submit(replies: list[Reply], feed: Submitted | None = None) -> Submitted:
+        chunks = [Chunk(sequences[r], r.token_ids[-1:], [r.sampler.draw()]) for r in replies]
         with turn() as engine:
             return engine.submit(chunks, feed)
 
-    if count == 0:
-        return
-    with turn() as engine:
-        overlap = engine.device.asynchronous and not any(each.penalises for each in samplers)
-    del engine  # An unfinished reply must not keep a closed model's memory.
+    for reply, sequence in sequences.items():
+        if reply.left:
+            _read_prompt(turn, reply, sequence)
+    yield
+    while replies := [reply for reply in sequences if reply.left]:
+        runs_ahead = overlap and not any(reply.sampler.penalises for reply in replies)
+        step: Submitted | None = submit(replies)
+        while step and any(reply.left for reply in replies):
+            # A reply that stops meanwhile only wastes its row of the step that is ahead.
+            wanted = runs_ahead and all(reply.left > 1 for reply in replies)
+            ahead = submit(replies, feed=step) if wanted else None
+            for reply, token in zip(replies, step.tokens(), strict=True):
+                if reply.left:
+                    reply.take(token)
+            step = ahead
+            yield
 
-    tokens = [_read(turn, *parts) for parts in zip(sequences, prompts, samplers, strict=True)]
-    ahead = None
-    for left in reversed(range(count)):
-        for sampler, token in zip(samplers, tokens, strict=True):
-            sampler.accept(token)
-        yield tokens
-        if left:
-            step = ahead or submit(tokens)
-            ahead = submit(tokens, feed=step) if overlap and left > 1 else None
-            tokens = step.tokens()
 
-
-def _read(turn: Turn, sequence: pages.Sequence, prompt: list[int], sampler: Sampler) -> int:
-    """Read a prompt a step at a time, and draw the token after it."""
-    long = len(prompt) > _LONG_PROMPT
-    with progress("Reading the prompt", len(prompt)) if long else nullcontext() as advance:
-        while True:
+def _read_prompt(turn: Turn, reply: Reply, sequence: Sequence) -> None:
+    reply.start()
+    long = len(reply.prompt) > _LONG_PROMPT
+    with progress("Reading the prompt", len(reply.prompt)) if long else nullcontext() as advance:
+        while (first := sequence.length) < len(reply.prompt):
             with turn() as engine:
-                tokens, prompt = prompt[: engine.max_tokens], prompt[engine.max_tokens :]
-                drawn = engine.step([Chunk(sequence, tokens, [] if prompt else [sampler.draw()])])
-            if drawn:
-                return drawn[0]
+                tokens = reply.prompt[first : first + engine.max_tokens]
+                ends = first + len(tokens) == len(reply.prompt)
+                drawn = engine.step(
+                    [Chunk(sequence, tokens, [reply.sampler.draw()] if ends else [])]
+                )
             if advance:
                 advance(len(tokens))
+    reply.take(drawn[0])

@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from fucina.llm.runtime.sampling import Sampler
 from fucina.llm.text import TextStream
 
 FinishReason = Literal["stop", "length"]
@@ -30,64 +31,80 @@ class Generation:
     decode_steps: int
 
 
-class Stream(Iterator[str]):
-    """Yields a reply's text piece by piece. `result` is set once the last piece has been taken."""
+class Reply:
+    """A reply in progress, of at most `limit` tokens. It decides when it is finished."""
 
     def __init__(
         self,
-        tokens: Generator[int, None, None],
-        text: TextStream | None,
-        stop_ids: Collection[int],
-        prompt_tokens: int,
+        prompt: list[int],
+        sampler: Sampler,
+        limit: int,
+        text: TextStream | None = None,
+        stop_ids: Collection[int] = (),
     ) -> None:
-        self.result: Generation | None = None
-        self._pieces = _spell(tokens, text, stop_ids, prompt_tokens)
+        self.prompt, self.sampler = prompt, sampler
+        self.left = limit
+        """How many more tokens it takes at most."""
+        self.token_ids: list[int] = []
+        self.pieces: list[str] = []
+        self._text, self._stop_ids = text, stop_ids
+        self._reason: FinishReason = "length"
+        self._moments: list[float] = []  # The start, and then each draw.
+
+    def start(self) -> None:
+        self._moments = [time.perf_counter()]
+
+    def take(self, token: int) -> None:
+        self._moments.append(time.perf_counter())
+        self.left -= 1
+        if token not in self._stop_ids:
+            self.token_ids.append(token)
+            self.sampler.accept(token)
+            self._add_text(self._text.push(token) if self._text else "")
+        if token in self._stop_ids or (self._text and self._text.stopped):
+            self.left, self._reason = 0, "stop"
+        if self._text and not self.left:
+            self._add_text(self._text.finish())
+
+    def result(self) -> Generation:
+        start, first, *later = self._moments or (0.0, 0.0)
+        return Generation(
+            "".join(self.pieces),
+            self.token_ids,
+            self._reason,
+            prompt_tokens=len(self.prompt),
+            prompt_seconds=first - start,
+            decode_seconds=max(later, default=first) - first,
+            decode_steps=len(later),
+        )
+
+    def _add_text(self, piece: str) -> None:
+        if piece:
+            self.pieces.append(piece)
+
+
+class Stream(Iterator[str]):
+    """Yields a reply's text piece by piece. `result` is set once the reply is finished."""
+
+    def __init__(self, reply: Reply, steps: Generator[None, None, None]) -> None:
+        self._reply, self._steps, self._sent = reply, steps, 0
+
+    @property
+    def result(self) -> Generation | None:
+        return None if self._reply.left else self._reply.result()
 
     def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self.result = self.result or end.value
-            raise StopIteration from None
+        while self._sent == len(self._reply.pieces):
+            next(self._steps)
+        self._sent += 1
+        return self._reply.pieces[self._sent - 1]
 
     def close(self) -> None:
         """Abandon the reply, and free its memory."""
-        self._pieces.close()
+        self._steps.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _spell(
-    tokens: Generator[int, None, None],
-    text: TextStream | None,
-    stop_ids: Collection[int],
-    prompt_tokens: int,
-) -> Generator[str, None, Generation]:
-    token_ids: list[int] = []
-    pieces: list[str] = []
-    moments = [time.perf_counter()]  # The start, and then each draw.
-    reason: FinishReason = "length"
-    try:
-        for token in tokens:
-            moments.append(time.perf_counter())
-            stops = token in stop_ids
-            piece = "" if stops or text is None else text.push(token)
-            token_ids += [] if stops else [token]
-            if piece:
-                pieces.append(piece)
-                yield piece
-            if stops or (text is not None and text.stopped):
-                reason = "stop"
-                break
-    finally:
-        tokens.close()
-    if text is not None and (rest := text.finish()):
-        pieces.append(rest)
-        yield rest
-    first = moments[:2][-1]
-    times = first - moments[0], moments[-1] - first, len(moments[2:])
-    return Generation("".join(pieces), token_ids, reason, prompt_tokens, *times)

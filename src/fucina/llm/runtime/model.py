@@ -3,7 +3,7 @@
 import reprlib
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack
 
@@ -15,7 +15,7 @@ from fucina.llm.gguf import Metadata
 from fucina.llm.runtime import pages
 from fucina.llm.runtime.decoding import decode
 from fucina.llm.runtime.engine import Chunk, Engine
-from fucina.llm.runtime.generation import Generation, Stream
+from fucina.llm.runtime.generation import Generation, Reply, Stream
 from fucina.llm.runtime.sampling import GREEDY, Sampler, Sampling, model_defaults
 from fucina.llm.text import TextStream, Tokenizer
 
@@ -49,6 +49,7 @@ class Model:
         self._engine: Engine | None = engine
         self._metadata = metadata
         self._lock = threading.RLock()  # The collector may close a stream in the midst of a step.
+        self._overlap = engine.device.asynchronous
         self.context: int = engine.plan.context
         """The most tokens that a prompt and its reply may have together."""
         self.vocabulary_size: int = engine.vocabulary
@@ -73,34 +74,29 @@ class Model:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue raw text or token ids, or answer a list of chat messages."""
-        with self.stream(prompt, **options) as stream:
-            for _ in stream:
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], **options: Unpack[Options]
+    ) -> list[Generation]:
+        """Like `generate` for each prompt, but much faster: their tokens share steps."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InputError(f"Expected a list of prompts, not {reprlib.repr(prompts)}.")
+        replies = [self._reply(prompt, options) for prompt in prompts]
+        with self._turn() as engine:
+            most = min(engine.max_outputs, engine.pages.slots)
+            groups = pages.fitting_groups(
+                [len(r.prompt) + r.left for r in replies], engine.pages.pages, most
+            )
+        for group in groups:
+            for _ in self._decode(replies[group]):
                 pass
-        assert stream.result is not None
-        return stream.result
+        return [reply.result() for reply in replies]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, but yield the text as it comes. Bad arguments are refused at once."""
-        if unknown := sorted(set(options) - set(Options.__annotations__)):
-            known = ", ".join(Options.__annotations__)
-            raise InputError(f"There is no option named {unknown[0]!r}. The options are {known}.")
-        chosen: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
-        max_tokens = chosen.pop("max_tokens", self.context)
-        if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
-            raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
-        stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
-        sampling = Sampling(**model_defaults(self._metadata) | chosen)
-        self._checked_ids(sampling.logit_bias)
-
-        ids = self._encode(prompt)
-        if not ids:
-            raise InputError("The prompt is empty, and this model starts a text with no token.")
-        self._require_room(len(ids), reply=True)
-        tokenizer = self._tokenizer_if_any or (self.tokenizer if stop else None)
-        text = TextStream(tokenizer, stop, ids) if tokenizer else None
-        stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
-        count = min(int(max_tokens), self.context - len(ids))
-        return Stream(self._continue(ids, Sampler(sampling, ids), count), text, stop_ids, len(ids))
+        reply = self._reply(prompt, options)
+        return Stream(reply, self._decode([reply]))
 
     def close(self) -> None:
         """Free the model's memory and threads."""
@@ -122,10 +118,32 @@ class Model:
             return None
         return self.tokenizer
 
-    def _continue(self, ids: list[int], sampler: Sampler, count: int) -> Generator[int, None, None]:
-        with self._sequence() as sequence:
-            for (token,) in decode(self._turn, [sequence], [ids], [sampler], count):
-                yield token
+    def _reply(self, prompt: Prompt, options: Options) -> Reply:
+        if unknown := sorted(set(options) - set(Options.__annotations__)):
+            known = ", ".join(Options.__annotations__)
+            raise InputError(f"There is no option named {unknown[0]!r}. The options are {known}.")
+        chosen: dict[str, Any] = {k: value for k, value in options.items() if value is not None}
+        max_tokens = chosen.pop("max_tokens", self.context)
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
+            raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
+        stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
+        sampling = Sampling(**model_defaults(self._metadata) | chosen)
+        self._checked_ids(sampling.logit_bias)
+
+        ids = self._encode(prompt)
+        if not ids:
+            raise InputError("The prompt is empty, and this model starts a text with no token.")
+        self._require_room(len(ids), reply=True)
+        tokenizer = self._tokenizer_if_any or (self.tokenizer if stop else None)
+        text = TextStream(tokenizer, stop, ids) if tokenizer else None
+        stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
+        count = min(int(max_tokens), self.context - len(ids))
+        return Reply(ids, Sampler(sampling, ids), count, text, stop_ids)
+
+    def _decode(self, replies: list[Reply]) -> Generator[None, None, None]:
+        with ExitStack() as stack:
+            sequences = {reply: stack.enter_context(self._sequence()) for reply in replies}
+            yield from decode(self._turn, sequences, self._overlap)
 
     @contextmanager
     def _turn(self) -> Iterator[Engine]:

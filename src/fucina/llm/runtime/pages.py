@@ -2,6 +2,7 @@
 
 import heapq
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from fucina.device.buffer import ceil_div
 from fucina.errors import CapacityError
@@ -71,3 +72,16 @@ class PageBook:
             return heapq.heappop(self._returned)
         self.high_water += 1
         return self.high_water - 1
+
+
+def fitting_groups(lengths: list[int], pages: int, most: int) -> list[slice]:
+    """Cut sequences of these final lengths into runs of at most `most` that fit in `pages`."""
+    starts: list[int] = []
+    used = 0
+    for index, length in enumerate(lengths):
+        needed = ceil_div(length, PAGE)
+        if not starts or used + needed > pages or index - starts[-1] == most:
+            starts.append(index)
+            used = 0
+        used += needed
+    return [slice(*bounds) for bounds in pairwise([*starts, len(lengths)])]
