@@ -33,7 +33,8 @@ float sqrtf(float), expf(float), exp2f(float), expm1f(float), logf(float), log2f
     log1pf(float), sinf(float), cosf(float), tanhf(float), fabsf(float), floorf(float),
     ceilf(float), rintf(float), roundf(float), truncf(float), powf(float, float),
     fminf(float, float), fmaxf(float, float), copysignf(float, float), fmaf(float, float, float);
-double fmax(double, double), sqrt(double), exp(double), log(double), sin(double), cos(double), rint(double), fabs(double);
+double fmax(double, double), sqrt(double), exp(double), log(double), sin(double), cos(double),
+    rint(double), fabs(double);
 void sincosf(float, float *, float *), sincos(double, double *, double *);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

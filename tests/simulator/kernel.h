@@ -98,11 +98,14 @@ mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
 
 // A warpgroup's product is complete at once here, so a missing wait for it goes unnoticed.
 template <int OCTETS>
-INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows, int offset) {
+INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows,
+                          int offset) {
     const int start = (const uint8_t *)rows - simulator_dynamic_shared + offset;
     if (start % 1024 >= 128 || start % 32)
         simulator_fault("misaligned operand of a warpgroup's product");
-    const auto word_at = [](int byte) { return dynamic_shared<half2>()[(byte ^ byte / 8 & 0x70) / 4]; };
+    const auto word_at = [](int byte) {
+        return dynamic_shared<half2>()[(byte ^ byte / 8 & 0x70) / 4];
+    };
     for (int i = 0; i < OCTETS; i++) {
         const int byte = start + (8 * i + threadIdx.x % 32 / 4) * 128 + threadIdx.x % 4 * 4;
         mma(c[i], a, word_at(byte), word_at(byte + 16));

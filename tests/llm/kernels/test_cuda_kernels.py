@@ -105,7 +105,9 @@ def test_half_attention_with_scores_past_the_range_of_exp(rig, chunks, monkeypat
 
 
 @pytest.mark.parametrize(
-    "choices", [{"top_p": 0.999}, {"top_p": 0.5, "min_p": 0.2}, {"top_k": 900, "top_p": 0.9}], ids=str
+    "choices",
+    [{"top_p": 0.999}, {"top_p": 0.5, "min_p": 0.2}, {"top_k": 900, "top_p": 0.9}],
+    ids=str,
 )
 def test_sampling_past_the_shortlist_and_with_more_rows_than_blocks(rig, choices):
     sample(rig, 2 * rig.normal(14, 3001), [(5, 2.0, 1.0)], **choices)

@@ -72,13 +72,23 @@ def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind
         ("llama", shape(4096, 32, 8, 128, 14336)),
         (
             "qwen3moe",
-            shape(2048, 32, 4, 128, 768, 1, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+            shape(
+                2048,
+                32,
+                4,
+                128,
+                768,
+                1,
+                num_experts=128,
+                num_experts_per_tok=8,
+                moe_intermediate_size=768,
+            ),
         ),
     ],
     ids=["1.7b", "8b", "30b-a3b"],
 )
 def test_full_width_layers_agree_with_transformers_at_every_bucket(cuda, tmp_path, kind, settings):
-    sizes = [bucket * 3 // 4 + 1 for bucket in reversed(CudaBackend.buckets)]
+    sizes = [bucket // 2 + 1 for bucket in reversed(CudaBackend.buckets)]
     tokens = text(sum(sizes))
     expected = reference_logits(tiny_checkpoint(kind, tmp_path, **settings), tokens)
     artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))

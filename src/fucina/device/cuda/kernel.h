@@ -197,7 +197,8 @@ INLINE void mma(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
 // i ^ n % 8. The rows start at a multiple of 1,024 bytes, and `offset` from `rows` is that start
 // plus 32 bytes for each 16 halves to skip.
 template <int OCTETS>
-INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows, int offset) {
+INLINE void warpgroup_mma(float (&c)[OCTETS][4], const half2 (&a)[4], const void *rows,
+                          int offset) {
     constexpr uint64_t SWIZZLE = 1ull << 62, OCTET_STRIDE = 1024ull / 16 << 32;
     const uint64_t b = SWIZZLE | OCTET_STRIDE | (shared_address(rows) / 16 + offset / 16);
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])

@@ -99,7 +99,7 @@ class Staging:
 
 
 class Mailbox:
-    """A little pinned memory for a copy from the GPU, which can be awaited apart from later work."""
+    """Pinned memory for a small copy from the GPU, which can be awaited apart from later work."""
 
     BYTES = 4096
 

@@ -6,7 +6,8 @@
 
 constexpr int WARPS = THREADS / WARP, ROUNDS = CEIL_DIV(HEAD_SIZE, WARP);
 
-template <typename T> INLINE void load_elements(float (&elements)[ROUNDS], const T *page, int slot) {
+template <typename T>
+INLINE void load_elements(float (&elements)[ROUNDS], const T *page, int slot) {
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int element = round * WARP + lane_index();
         elements[round] = element < HEAD_SIZE ? element_at(page, slot * HEAD_SIZE + element) : 0;
@@ -24,7 +25,8 @@ KERNEL void __launch_bounds__(THREADS) attend_plain(const Operands op) {
 
     float query[ROUNDS], mixed[ROUNDS] = {}, best = LOWEST_SCORE, total = 0;
     load_elements(query, op.queries + offset, 0);
-    for (int position = first_visible(op, last) + warp_index(); position <= last; position += WARPS) {
+    for (int position = first_visible(op, last) + warp_index(); position <= last;
+         position += WARPS) {
         float key[ROUNDS], value[ROUNDS], score = 0;
         load_elements(key, keys.holding(position), position % PAGE);
         load_elements(value, keys.holding(position) + VALUES_OFFSET, position % PAGE);

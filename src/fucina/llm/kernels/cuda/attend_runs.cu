@@ -2,7 +2,7 @@
 //
 // Block (x, y) is key head x and a run of tokens; the last runs, which see most, go first. Its rows
 // are the run's tokens times the query heads that share the key head, and a warp owns ROW_TILES
-// tiles of 16. Keys and values pass through shared memory, KEYS positions a step, in two stages.
+// tiles of 16. Keys and values pass through shared memory, a page a step, in two stages.
 #include "pages.h"
 
 constexpr int WARP_ROWS = 16 * ROW_TILES, ROWS = THREADS / WARP * WARP_ROWS;
@@ -10,14 +10,18 @@ constexpr int DEPTHS = CEIL_DIV(HEAD_SIZE, 16), PIECES = 2 * DEPTHS; // A piece 
 constexpr int PITCH = PIECES + 1; // Odd, so that eight rows differ in bank.
 
 INLINE uint4 *staged_queries() { return dynamic_shared<uint4>(); }
-INLINE uint4 *staged_keys(int stage) { return staged_queries() + (ROWS + 2 * KEYS * stage) * PITCH; }
-INLINE uint4 *staged_values(int stage) { return staged_keys(stage) + KEYS * PITCH; }
+INLINE uint4 *staged_keys(int stage) {
+    return staged_queries() + (ROWS + 2 * PAGE * stage) * PITCH;
+}
+INLINE uint4 *staged_values(int stage) { return staged_keys(stage) + PAGE * PITCH; }
 
 struct Run {
     int first_token, rows;
     int first_position, last_position;
 
-    METHOD int position(int row) const { return min(first_position + row / GROUP_HEADS, last_position); }
+    METHOD int position(int row) const {
+        return min(first_position + row / GROUP_HEADS, last_position);
+    }
     METHOD int64_t offset(int row) const {
         const int head = blockIdx.x * GROUP_HEADS + row % GROUP_HEADS;
         return (int64_t(first_token + row / GROUP_HEADS) * QUERY_HEADS + head) * HEAD_SIZE;
@@ -62,13 +66,10 @@ INLINE void copy_page(uint4 *target, const KV *page, int first, int last) {
 }
 
 INLINE void copy_step(const KeyPages &keys, int step, int first, int last) {
-    UNROLL for (int row = 0; row < KEYS; row += PAGE) {
-        const int start = step * KEYS + row;
-        const KV *page = keys.holding(min(max(start, first), last)); // Others may have no page.
-        copy_page(staged_keys(step % 2) + row * PITCH, page, first - start, last - start);
-        copy_page(staged_values(step % 2) + row * PITCH, page + VALUES_OFFSET, first - start,
-                  last - start);
-    }
+    const int start = step * PAGE;
+    const KV *page = keys.holding(start);
+    copy_page(staged_keys(step % 2), page, first - start, last - start);
+    copy_page(staged_values(step % 2), page + VALUES_OFFSET, first - start, last - start);
     commit_copies();
 }
 
@@ -76,7 +77,7 @@ INLINE void copy_step(const KeyPages &keys, int step, int first, int last) {
 class Attention {
     float mixed[ROW_TILES][2 * DEPTHS][4] = {};
     float best[ROW_TILES][2], total[ROW_TILES][2] = {}; // The total of this lane's positions.
-    using Scores = float[ROW_TILES][KEYS / 8][4];
+    using Scores = float[ROW_TILES][PAGE / 8][4];
 
     static METHOD int row_of(int tile, int side) {
         return warp_index() * WARP_ROWS + 16 * tile + 8 * side + lane_index() / 4;
@@ -84,14 +85,15 @@ class Attention {
 
     static METHOD void score(Scores &scores, const uint4 *keys) {
         const int lane = lane_index();
-        const uint4 *query = staged_queries() + (warp_index() * WARP_ROWS + lane % 16) * PITCH + lane / 16;
+        const uint4 *query =
+            staged_queries() + (warp_index() * WARP_ROWS + lane % 16) * PITCH + lane / 16;
         const uint4 *key = keys + (lane / 16 * 8 + lane % 8) * PITCH + lane / 8 % 2;
         UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
             half2 q[ROW_TILES][4], k[4];
             UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                 load_matrices(q[tile], query + 16 * tile * PITCH + 2 * depth);
             }
-            UNROLL for (int octet = 0; octet < KEYS / 8; octet += 2) {
+            UNROLL for (int octet = 0; octet < PAGE / 8; octet += 2) {
                 load_matrices(k, key + 8 * octet * PITCH + 2 * depth);
                 UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                     mma(scores[tile][octet], q[tile], k[0], k[1]);
@@ -105,7 +107,7 @@ class Attention {
         UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
             const int tile = i / 2, side = i % 2;
             const int last = run.position(row_of(tile, side)), first = first_visible(op, last);
-            UNROLL for (int j = 0; j < KEYS / 4; j++) {
+            UNROLL for (int j = 0; j < PAGE / 4; j++) {
                 const int position = start + j / 2 * 8 + lane_index() % 4 * 2 + j % 2;
                 if (position < first || position > last)
                     scores[tile][j / 2][2 * side + j % 2] = -INFINITY;
@@ -118,24 +120,25 @@ class Attention {
         UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
             const int tile = i / 2, side = i % 2;
             float highest = -INFINITY;
-            UNROLL for (const float(&four)[4] : scores[tile]) {
+            UNROLL for (const float (&four)[4] : scores[tile]) {
                 highest = fmaxf(highest, fmaxf(four[2 * side], four[2 * side + 1]));
             }
             const float raised = fmaxf(best[tile][side], scale * warp_max<4>(highest));
             const float kept = fast_exp2(best[tile][side] - raised);
             float sum = 0;
-            UNROLL for (int j = 0; j < KEYS / 4; j++) {
+            UNROLL for (int j = 0; j < PAGE / 4; j++) {
                 float &score = scores[tile][j / 2][2 * side + j % 2];
                 score = fast_exp2(fmaf(scale, score, -raised)), sum += score;
             }
             best[tile][side] = raised, total[tile][side] = kept * total[tile][side] + sum;
-            UNROLL for (float(&four)[4] : mixed[tile]) four[2 * side] *= kept, four[2 * side + 1] *= kept;
+            UNROLL for (float (&four)[4] : mixed[tile]) four[2 * side] *= kept,
+                four[2 * side + 1] *= kept;
         }
     }
 
     METHOD void mix(const Scores &weights, const uint4 *values) {
         const uint4 *value = values + lane_index() % 16 * PITCH + lane_index() / 16;
-        UNROLL for (int octet = 0; octet < KEYS / 8; octet += 2) {
+        UNROLL for (int octet = 0; octet < PAGE / 8; octet += 2) {
             half2 w[ROW_TILES][4], v[4];
             UNROLL for (int i = 0; i < 4 * ROW_TILES; i++) {
                 const float *pair = weights[i / 4][octet + i / 2 % 2] + i % 2 * 2;
@@ -152,15 +155,13 @@ class Attention {
     }
 
   public:
-    METHOD Attention() {
-        UNROLL for (float(&sides)[2] : best) sides[0] = sides[1] = LOWEST_SCORE;
-    }
+    METHOD Attention() { UNROLL for (float (&sides)[2] : best) sides[0] = sides[1] = LOWEST_SCORE; }
 
     METHOD void add(const Operands &op, const Run &run, int step) {
-        const int start = step * KEYS;
+        const int start = step * PAGE;
         Scores scores = {};
         score(scores, staged_keys(step % 2));
-        if (start + KEYS - 1 > run.first_position || start < first_visible(op, run.last_position))
+        if (start + PAGE - 1 > run.first_position || start < first_visible(op, run.last_position))
             mask(scores, op, run, start);
         weigh(scores, op.scale * LOG2_E);
         mix(scores, staged_values(step % 2));
@@ -191,14 +192,14 @@ KERNEL void __launch_bounds__(THREADS) attend_runs(const Operands op) {
     const Run run = {token, tokens * GROUP_HEADS, position, position + tokens - 1};
     const int first = first_visible(op, position), last = run.last_position;
     const KeyPages keys(op, token, blockIdx.x);
-    copy_step(keys, first / KEYS, first, last);
+    copy_step(keys, first / PAGE, first, last);
     stage_queries(op, run);
 
     Attention attention;
-    NO_UNROLL for (int step = first / KEYS; step <= last / KEYS; step++) {
+    NO_UNROLL for (int step = first / PAGE; step <= last / PAGE; step++) {
         wait_for_copies<0>();
         __syncthreads(); // This step is here, and the other stage is free.
-        if (step < last / KEYS)
+        if (step < last / PAGE)
             copy_step(keys, step + 1, first, last);
         if (warp_index() * WARP_ROWS < run.rows)
             attention.add(op, run, step);

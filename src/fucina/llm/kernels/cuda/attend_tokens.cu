@@ -2,8 +2,8 @@
 //
 // Block (x, y, z) is split x of the positions, up to eight query heads y that share a key head, and
 // token z. A short sequence uses fewer splits than the grid has. Warps take steps of 16 positions
-// in turn, straight from memory to the tensor cores' fragments: a sum's terms may come in any order,
-// so a lane simply takes 16 neighbouring bytes. Below, lane = 4 * octant + quarter.
+// in turn, straight from memory to the tensor cores' fragments: a sum's terms may come in any
+// order, so a lane simply takes 16 neighbouring bytes. Below, lane = 4 * octant + quarter.
 #include "pages.h"
 
 constexpr int WARPS = THREADS / WARP, STEP = 16;
@@ -106,7 +106,8 @@ class Attention {
             }
         }
         UNROLL for (int i = 0; i < 4; i++) {
-            scores[i] = step.visible(Step::position_of(i)) ? scale * products[i / 2][i % 2] : -INFINITY;
+            scores[i] =
+                step.visible(Step::position_of(i)) ? scale * products[i / 2][i % 2] : -INFINITY;
             raised = fmaxf(raised, scores[i]);
         }
         raised = warp_max<4>(raised);
@@ -149,7 +150,8 @@ class Attention {
 };
 
 // Merges the warps' attention, and then, in the last block to finish, that of the splits.
-INLINE void merge(const Operands &op, const Attention &attention, int splits, int heads, float *out) {
+INLINE void merge(const Operands &op, const Attention &attention, int splits, int heads,
+                  float *out) {
     Partial *of_warps = dynamic_shared<Partial>();
     attention.save(of_warps + warp_index() * HEADS);
     __syncthreads();
@@ -161,7 +163,8 @@ INLINE void merge(const Operands &op, const Attention &attention, int splits, in
         UNROLL for (int warp = 0; warp < WARPS; warp++) {
             merged.add(of_warps[warp * HEADS + head], element);
         }
-        splits == 1 ? merged.finish(out + i) : merged.save(of_splits[blockIdx.x * HEADS + head], element);
+        splits == 1 ? merged.finish(out + i)
+                    : merged.save(of_splits[blockIdx.x * HEADS + head], element);
     }
     if (splits == 1 || !is_last_to_arrive(op.arrivals + place, splits))
         return;
@@ -180,15 +183,17 @@ KERNEL void __launch_bounds__(THREADS) attend_tokens(const Operands op) {
         return await_inputs();
     const int last = op.positions[token], first = first_visible(op, last);
     const int steps = last / STEP + 1 - first / STEP;
-    const int splits = steps <= UNSPLIT_STEPS ? 1 : min(CEIL_DIV(steps, WARPS), int(gridDim.x));
+    const int splits = min(CEIL_DIV(steps, WARPS), int(gridDim.x));
     if (blockIdx.x >= splits)
         return; // The first split waits, which keeps the launches in order.
     const int start = first / STEP + blockIdx.x * steps / splits + warp_index();
     const int end = first / STEP + (blockIdx.x + 1) * steps / splits;
 
-    const int kv_head = blockIdx.y / BLOCKS_PER_GROUP, skipped = blockIdx.y % BLOCKS_PER_GROUP * HEADS;
+    const int kv_head = blockIdx.y / BLOCKS_PER_GROUP,
+              skipped = blockIdx.y % BLOCKS_PER_GROUP * HEADS;
     const int heads = min(GROUP_HEADS - skipped, HEADS);
-    const int64_t offset = (int64_t(token) * QUERY_HEADS + kv_head * GROUP_HEADS + skipped) * HEAD_SIZE;
+    const int64_t offset =
+        (int64_t(token) * QUERY_HEADS + kv_head * GROUP_HEADS + skipped) * HEAD_SIZE;
     const KeyPages keys(op, token, kv_head);
     const KV *page = start < end ? keys.holding(start * STEP) : nullptr;
     await_inputs();

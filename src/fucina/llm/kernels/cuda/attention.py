@@ -6,11 +6,13 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scra
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, Terms, kernel
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, kernel
 from fucina.llm.kernels.operations import PAGE, Attend, Batch, KvLayer, head_page_length
 
 _MOST_SINGLE_TOKENS = 64
 """A step up to this size is taken to be mostly decoding."""
+_MOST_RUN_HEADS = 64
+"""The rows of the smallest block of `attend_runs`, which must hold one token's group of heads."""
 
 BATCH = (
     reads("count", np.int32, (1,)),
@@ -57,7 +59,11 @@ def lower_attention(context: Context, op: Attend) -> list[Launch]:
     heads, capacity = op.kv.heads, op.out.shape[0]
     if op.kv.pool.dtype == np.float32 or heads.size % 8 or heads.size > 256 or op.scale <= 0:
         return [_bind(_ATTEND_PLAIN, op, Grid((capacity, heads.query), 256), {})]
-    if context.deterministic or capacity <= _MOST_SINGLE_TOKENS or heads.query // heads.kv > 64:
+    if (
+        context.deterministic
+        or capacity <= _MOST_SINGLE_TOKENS
+        or heads.query > _MOST_RUN_HEADS * heads.kv
+    ):
         return [_by_tokens(context, op)]
     return _by_runs(context, op)
 
@@ -67,20 +73,15 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
     block_heads = min(heads.query // heads.kv, 8)
     head_blocks = heads.kv * ceil_div(heads.query // heads.kv, block_heads)
     blocks = capacity * head_blocks
-    warps = TUNE.get("attend_warps", 8) if blocks <= context.gpu.multiprocessors else 4
-    splits = max(TUNE.get("attend_per_sm", 1) * context.gpu.multiprocessors // blocks, 1)
-    if context.deterministic:
-        warps, splits = 8, 1
-    partial = (heads.size + 4) * 4
+    # One block a multiprocessor keeps enough loads in flight, and leaves the fewest to merge.
+    splits = context.gpu.multiprocessors // blocks
+    warps, splits = (8, 1) if context.deterministic else (8, splits) if splits else (4, 1)
+    partial_bytes = (heads.size + 4) * 4
     return _bind(
         _ATTEND_TOKENS,
         op,
-        Grid((splits, head_blocks, capacity), 32 * warps, warps * block_heads * partial),
-        {
-            
-            "UNSPLIT_STEPS": TUNE.get("unsplit", 3) * warps,
-            
-        },
+        Grid((splits, head_blocks, capacity), 32 * warps, warps * block_heads * partial_bytes),
+        {},
         partials=context.workspace(
             (blocks * splits * block_heads if splits > 1 else 1, heads.size + 4), np.float32
         ),
@@ -90,14 +91,9 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
 
 def _by_runs(context: Context, op: Attend) -> list[Launch]:
     batch, heads, capacity = op.batch, op.kv.heads, op.out.shape[0]
-    row_tiles = TUNE.get("row_tiles", 2) if heads.size <= 128 else 1
-    warps = TUNE.get("run_warps", 4)
-    rows, row_bytes = 16 * row_tiles * warps, 2 * round_up(heads.size, 16) + 16
-    fits = (rows + 4 * 64) * row_bytes <= context.gpu.shared_bytes
-    keys = TUNE.get("keys", 64) if fits and heads.size <= 128 else 32
-    shared_bytes = (rows + 4 * keys) * row_bytes
-    if shared_bytes > context.gpu.shared_bytes:
-        return [_by_tokens(context, op)]
+    warps, row_tiles = 4, 2 if heads.size <= 128 else 1  # As many sums as the registers hold.
+    rows = 16 * row_tiles * warps
+    shared_bytes = (rows + 4 * PAGE) * (2 * round_up(heads.size, 16) + 16)
 
     # A sequence's tokens may begin and end with a run that is not full.
     run_tokens = rows // (heads.query // heads.kv)
@@ -113,8 +109,7 @@ def _by_runs(context: Context, op: Attend) -> list[Launch]:
         starts=starts,
     )
     grid = Grid((heads.kv, most_runs), 32 * warps, shared_bytes)
-    constants: dict[str, Constant] = {"ROW_TILES": row_tiles, "KEYS": keys}
-    return [find, _bind(_ATTEND_RUNS, op, grid, constants, runs=runs, starts=starts)]
+    return [find, _bind(_ATTEND_RUNS, op, grid, {"ROW_TILES": row_tiles}, runs=runs, starts=starts)]
 
 
 def _bind(

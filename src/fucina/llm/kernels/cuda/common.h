@@ -4,7 +4,7 @@
 constexpr float LOG2_E = 1.44269504f;
 
 // Every kernel here starts early, and calls this once on every thread. Before that it may read
-// weights, and what the host wrote: counts, positions and page tables.
+// weights, and what no launch may write: counts, positions, sequences, rows and page tables.
 INLINE void await_inputs() {
     wait_for_earlier_launches();
     let_next_launch_start();
@@ -25,7 +25,8 @@ INLINE uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x
 
 // `turn` is a cosine and a sine. Every rounding is spelt out, to be the same in every kernel.
 INLINE float2 rotate(float2 pair, float2 turn) {
-    return make_float2(fmaf(pair.x, turn.x, -(pair.y * turn.y)), fmaf(pair.x, turn.y, pair.y * turn.x));
+    return make_float2(fmaf(pair.x, turn.x, -(pair.y * turn.y)),
+                       fmaf(pair.x, turn.y, pair.y * turn.x));
 }
 
 INLINE void store_pair(float *at, float2 pair) { *reinterpret_cast<float2 *>(at) = pair; }

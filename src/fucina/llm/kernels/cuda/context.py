@@ -8,9 +8,6 @@ from fucina.device.cuda import Gpu
 from fucina.device.kernel import Constant
 from fucina.llm.kernels.backend import Workspace
 
-import os, json
-TUNE = json.loads(os.environ.get("FUCINA_TUNE", "{}"))
-
 ARRIVAL_COUNTERS = 16384
 
 Terms = tuple[dict[str, Constant], dict[str, Buffer | float | None]]
@@ -29,4 +26,4 @@ class Context:
 def kernel(contract: Contract, source: str | None = None, /, **constants: Constant) -> Kernel:
     """Return the kernel in `source`, by default the file that is named after it."""
     path = Path(__file__).with_name(source or f"{contract.name}.cu")
-    return Kernel(contract, path, {"STARTS_EARLY": TUNE.get("early", True), **constants})
+    return Kernel(contract, path, {"STARTS_EARLY": True, **constants})

@@ -8,7 +8,7 @@ template <int PAIR_STRIDE> struct Octet {
     float values[8];
 
     static METHOD int column(int octet, int i) {
-        constexpr int INTERLEAVED = PAIR_STRIDE / 2; // So many octets share 4 * PAIR_STRIDE columns.
+        constexpr int INTERLEAVED = PAIR_STRIDE / 2; // Octets in 4 * PAIR_STRIDE columns.
         const int first = octet / INTERLEAVED * 4 * PAIR_STRIDE + octet % INTERLEAVED * 2;
         return first + i / 2 * PAIR_STRIDE + i % 2;
     }

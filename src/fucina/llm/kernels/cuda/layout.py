@@ -8,7 +8,8 @@ with one element for every slot, so that a warp reads a plane in one piece:
 - the two rows' fifth, or fifth and sixth, bits;
 - their scales and minimums as halves or, in a K format, their byte factors.
 
-The halves of a K format, which 256 columns share, follow the tile's last strip.
+Each four columns' codes are in the order 0, 2, 1, 3. The halves of a K format, which 256 columns
+share, follow the tile's last strip.
 """
 
 import numpy as np

@@ -27,9 +27,11 @@ KERNEL void __launch_bounds__(THREADS) lookup(const Operands op) {
         float *out = op.out + token * COLUMNS + group * GROUP;
         UNROLL for (int i = 0; i < GROUP; i += 4) {
             if (COLUMNS % GROUP == 0) {
-                *reinterpret_cast<float4 *>(out + i) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+                *reinterpret_cast<float4 *>(out + i) = {sums[i], sums[i + 1], sums[i + 2],
+                                                        sums[i + 3]};
             } else {
-                UNROLL for (int j = i; j < i + 4 && group * GROUP + j < COLUMNS; j++) out[j] = sums[j];
+                UNROLL for (int j = i; j < i + 4 && group * GROUP + j < COLUMNS; j++) out[j] =
+                    sums[j];
             }
         }
     }

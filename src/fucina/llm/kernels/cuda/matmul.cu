@@ -3,18 +3,14 @@
 // Block (x, y, z) takes TOKENS tokens, two tiles for each warp, and the z-th part of the columns.
 // A gated product's two tiles are one of each matrix. Weights go from memory straight to registers,
 // where they are unpacked to halves; the input, from `to_halves`, passes through shared memory.
-// Of a mixture of experts, x counts through the first expert's tokens, then the second's, and so on.
+// Of a mixture of experts, x counts through the tokens of one expert after another.
 #include "common.h"
 #include "outputs.h"
 
 constexpr int WARPS = THREADS / WARP, WARP_TILES = GATED ? 1 : 2, OCTETS = TOKENS / 8;
 constexpr int PIECES = STRIP_COLUMNS / 8; // Of 16 bytes, in a token's part of a stage.
 
-// Two strips of input are on their way while one is multiplied. With warpgroups, the products of
-// the strip before that may not have finished either.
-constexpr int STAGES = 3 + WARPGROUPS;
-
-// [tile][8 * octet + 2 * quarter + i][2 * pair + row] is at [tile][octet][2 * row + i] of a lane.
+// At [tile][octet][2 * row + i], a lane has its pair's `row` for token 8 * octet + 2 * quarter + i.
 using Accumulators = float[2][OCTETS][4];
 
 struct BlockTokens {
@@ -52,7 +48,8 @@ struct BlockTokens {
         UNROLL for (int base = 0; base < EXPERTS; base += WARP) {
             const int load = base + lane_index() < EXPERTS ? op.loads[base + lane_index()] : 0;
             const int blocks = CEIL_DIV(load, TOKENS), end = warp_inclusive_sum(blocks);
-            if (const uint32_t owner = __ballot_sync(ALL_LANES, end - blocks <= block && block < end)) {
+            if (const uint32_t owner =
+                    __ballot_sync(ALL_LANES, end - blocks <= block && block < end)) {
                 const int lane = __ffs(owner) - 1;
                 chosen = base + lane;
                 first = (block - __shfl_sync(ALL_LANES, end - blocks, lane)) * TOKENS;
@@ -105,8 +102,9 @@ template <typename Format> INLINE void unpack(half2 (&fragment)[4], const Format
 }
 
 #if WARPGROUPS
-// Ends with a barrier. A block's second warpgroup waits there before its products and not after, so
-// one unpacks while the other multiplies. `load_next` may overwrite the slots.
+// Has one barrier, which the block's first warpgroup reaches after its products and the second
+// before them, so that one unpacks while the other multiplies. The products must end here too: once
+// the loop goes round, the compiler reuses their registers. `load_next` may overwrite the slots.
 template <typename First, typename Second, typename LoadNext>
 INLINE void multiply_strips(Accumulators &sums, const First &first, const Second &second, int strip,
                             LoadNext load_next) {
@@ -118,7 +116,7 @@ INLINE void multiply_strips(Accumulators &sums, const First &first, const Second
     }
     load_next();
 
-    const bool follows = THREADS > 4 * WARP && threadIdx.x >= 4 * WARP;
+    const bool follows = warp_index() >= 4;
     sync_block_if(follows);
     begin_products();
     UNROLL for (int i = 0; i < 2 * WORDS; i++) {
@@ -171,7 +169,7 @@ INLINE bool gather_splits(const Operands &op, Accumulators &sums) {
     float4 *parts = reinterpret_cast<float4 *>(op.partial_sums) +
                     int64_t(place) * gridDim.z * VECTORS + threadIdx.x;
     UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
-        float(&sum)[4] = sums[i % 2][i / 2];
+        float (&sum)[4] = sums[i % 2][i / 2];
         parts[blockIdx.z * VECTORS + i * THREADS] = make_float4(sum[0], sum[1], sum[2], sum[3]);
         sum[0] = sum[1] = sum[2] = sum[3] = 0;
     }
@@ -182,8 +180,9 @@ INLINE bool gather_splits(const Operands &op, Accumulators &sums) {
         UNROLL for (int split = first; split < first + AT_ONCE; split++) {
             UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
                 const bool exists = AT_ONCE == 1 || split < gridDim.z;
-                const float4 part = exists ? __ldcg(parts + split * VECTORS + i * THREADS) : float4{};
-                float(&sum)[4] = sums[i % 2][i / 2];
+                const float4 part =
+                    exists ? __ldcg(parts + split * VECTORS + i * THREADS) : float4{};
+                float (&sum)[4] = sums[i % 2][i / 2];
                 sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
             }
         }
@@ -211,8 +210,9 @@ INLINE void finish_tiles(const Operands &op, const Share &share, const BlockToke
                 continue;
             const float factor = tokens.factors[index];
             const float *own = sums[tile][i / 2] + i % 2, *gate = sums[1][i / 2] + i % 2;
-            finish(op, share, {tokens.out_rows[index], op.scale, tokens.pool_slots[PAGED ? index : 0]},
-                   row, {{factor * own[0], factor * own[2]}, {factor * gate[0], factor * gate[2]}},
+            finish(op, share,
+                   {tokens.out_rows[index], op.scale, tokens.pool_slots[PAGED ? index : 0]}, row,
+                   {{factor * own[0], factor * own[2]}, {factor * gate[0], factor * gate[2]}},
                    biases, turns[i]);
         }
     }
@@ -238,13 +238,6 @@ template <typename First, typename Second> struct TilePair {
         first_slot.load(first, strip, lane_index() / 4, lane_index() % 4);
         second_slot.load(second, strip, lane_index() / 4, lane_index() % 4);
     }
-
-    METHOD void prefetch(int strip, int end) const {
-        if (PREFETCH_STRIPS > 0 && lane_index() == 0 && strip < end) {
-            prefetch_strips<First>(first, strip, end);
-            prefetch_strips<Second>(second, strip, end);
-        }
-    }
 };
 
 template <typename First, typename Second> struct Matmul {
@@ -256,12 +249,12 @@ template <typename First, typename Second> struct Matmul {
         if (tokens.count <= 0)
             return wait_for_earlier_launches();
 
-        const int start = blockIdx.z * STRIPS / gridDim.z, end = (blockIdx.z + 1) * STRIPS / gridDim.z;
+        const int start = blockIdx.z * STRIPS / gridDim.z;
+        const int end = (blockIdx.z + 1) * STRIPS / gridDim.z;
         const TilePair<First, Second> tiles(op, share, tokens.expert);
         First first;
         Second second;
         tiles.load(first, second, start);
-        tiles.prefetch(start + 1, min(start + 1 + PREFETCH_STRIPS, end));
         if constexpr (!ROUTED)
             await_inputs();
         const InputCopier input(op, tokens);
@@ -275,18 +268,11 @@ template <typename First, typename Second> struct Matmul {
         Accumulators sums = {};
         NO_UNROLL for (int strip = start; strip < end; strip++) {
             await_copies();
-#if WARPGROUPS && EARLY_LOAD
-            const First a = first; const Second b = second;
-            if (strip + 1 < end) tiles.load(first, second, strip + 1);
-            input.copy(strip + 2, end);
-            multiply_strips(sums, a, b, strip, [&] {});
-#else
             input.copy(strip + 2, end);
             multiply_strips(sums, first, second, strip, [&] {
                 if (strip + 1 < end)
                     tiles.load(first, second, strip + 1);
             });
-#endif
         }
         if (gather_splits(op, sums))
             finish_tiles(op, share, tokens, sums);

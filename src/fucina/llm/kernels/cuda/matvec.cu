@@ -13,6 +13,9 @@
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int PARTS = ROUTED && !GATED ? USED : 1, ALL_STRIPS = PARTS * STRIPS;
+constexpr int RING_REGISTERS = 64; // Half of a thread's.
+// With the rings, this covers the gap between two launches. More only slows the launch before.
+constexpr int PREFETCH_BYTES = 64 * THREADS;
 constexpr int STAGED_GROUPS = TOKENS * ALL_STRIPS * 4;
 
 // The sizes of these two keep the four quarters of a strip in different banks.
@@ -32,7 +35,7 @@ INLINE FloatGroup *float_groups() {
 
 // Four neighbouring lanes round one group. All lanes of a warp take part, `wanted` or not.
 INLINE void stage_bytes(const Octet<2> &input, int octet, bool wanted) {
-    constexpr float ROUNDER = 12582912.0f; // 1.5 * 2^23: a sum with it has the integer in its low bits.
+    constexpr float ROUNDER = 0x1.8p23f; // A sum with this has the integer in its low bits.
     const float peak = __uint_as_float(warp_max<4>(input.peak_bits()));
     const float inverse = peak > 1e-30f ? __fdividef(127, peak) : 0, scale = peak * (1.0f / 127);
     uint32_t codes[8], words[2];
@@ -42,7 +45,7 @@ INLINE void stage_bytes(const Octet<2> &input, int octet, bool wanted) {
     int sum = 0;
     UNROLL for (int i = 0; i < 2; i++) {
         words[i] = __byte_perm(__byte_perm(codes[4 * i], codes[4 * i + 2], 0x40),
- __byte_perm(codes[4 * i + 1], codes[4 * i + 3], 0x40), 0x5410);
+                               __byte_perm(codes[4 * i + 1], codes[4 * i + 3], 0x40), 0x5410);
         sum = dot_bytes(0x01010101, words[i], sum);
     }
     sum = warp_sum<2>(sum);
@@ -94,8 +97,8 @@ template <typename Format> INLINE float dot(const Format &slot, int row, int gro
         constexpr int SPAN_WORDS = WORDS / Format::SPANS;
         const ByteGroup x = byte_groups()[group];
         UNROLL for (int span = 0; span < Format::SPANS; span++) {
-            int codes = -Format::ZERO * (Format::SPANS == 2 ? x.code_sums[span]
-                                                            : x.code_sums[0] + x.code_sums[1]);
+            int codes = -Format::ZERO *
+                        (Format::SPANS == 2 ? x.code_sums[span] : x.code_sums[0] + x.code_sums[1]);
             UNROLL for (int word = span * SPAN_WORDS; word < (span + 1) * SPAN_WORDS; word++) {
                 codes = dot_bytes(slot.codes(row, word), x.words[word], codes);
             }
@@ -150,7 +153,8 @@ template <typename Format, typename GateFormat> class Ring {
         constexpr int STRIP_BYTES = WARP * (Format::SLOT_BYTES + GATED * GateFormat::SLOT_BYTES);
         const int tile = share.first_tile + warp_index(), expert = ROUTED ? experts[0] : 0;
         const int first = warp_index() ? 0 : DEPTH * WARPS;
-        const int end = min(STRIPS, DEPTH * WARPS + PREFETCH_BYTES / STRIP_BYTES - warp_index() * STRIPS);
+        const int end =
+            min(STRIPS, DEPTH * WARPS + PREFETCH_BYTES / STRIP_BYTES - warp_index() * STRIPS);
         if (PARTS > 1 || lane_index() || tile >= share.end_tile || first >= end)
             return;
         prefetch_strips<Format>(tile_bytes<Format>(share.weights, expert, tile), first, end);
@@ -163,7 +167,7 @@ template <typename Format, typename GateFormat> class Ring {
     METHOD Ring(const Operands &op, const Share &share, const int *experts)
         : op(op), share(share), experts(experts) {
         UNROLL for (int place = 0; place < DEPTH; place++) load(place, share.first_tile, place);
-        if (PREFETCH_BYTES) prefetch();
+        prefetch();
     }
 
     // Adds up this lane's slots of a tile, and leaves the first strips of the next in flight.
@@ -190,9 +194,9 @@ INLINE Sums sum_over_block(const Sums (&sums)[TOKENS], int tile) {
     __shared__ float4 of_warps[2][WARPS][TOKENS * PAIRS];
     UNROLL for (int index = 0; index < TOKENS; index++) {
         const Sums &mine = sums[index];
-        const float4 whole = make_float4(warp_sum<4>(mine.own.x), warp_sum<4>(mine.own.y),
-                                         GATED ? warp_sum<4>(mine.gate.x) : 0,
-                                         GATED ? warp_sum<4>(mine.gate.y) : 0);
+        const float4 whole =
+            make_float4(warp_sum<4>(mine.own.x), warp_sum<4>(mine.own.y),
+                        GATED ? warp_sum<4>(mine.gate.x) : 0, GATED ? warp_sum<4>(mine.gate.y) : 0);
         if (lane_index() % 4 == 0)
             of_warps[tile % 2][warp_index()][index * PAIRS + lane_index() / 4] = whole;
     }
@@ -215,24 +219,24 @@ template <typename Format, typename GateFormat> struct Matvec {
         const int tokens = min(*op.count - first_token, TOKENS);
         const Norm<2> norm(op);
 
-        // The router is the launch before the gated product, so it is done when the other starts.
+        // The router is the launch before the gated product, which lets the other start only after
+        // its own wait. So that one may read the scores early.
         __shared__ Routes routes;
         if constexpr (ROUTED && GATED)
             await_inputs();
         if constexpr (ROUTED)
             routes.choose(op.scores + first_token * EXPERTS);
-        if (!ALONE && tokens <= 0)
+        if (!ALONE && tokens <= 0) // A lone token's weights need not wait for the count to be read.
             return wait_for_earlier_launches();
         Ring<Format, GateFormat> ring(op, share, routes.experts + rank);
 
         const int index = threadIdx.x / PAIRS, token = first_token + index;
         const bool finishes = index < tokens;
-        const Destination to = {token * FAN_OUT + rank, ROUTED && GATED ? routes.share(rank) : op.scale,
+        const Destination to = {token * FAN_OUT + rank,
+                                ROUTED && GATED ? routes.share(rank) : op.scale,
                                 finishes ? pool_slot(op, token) : 0};
-        if constexpr (!(ROUTED && GATED)) {
-            wait_for_earlier_launches();
-            if (!LATE_TRIGGER || ROUTED) let_next_launch_start();
-        }
+        if constexpr (!(ROUTED && GATED))
+            await_inputs();
         for (int staged = 0; staged < tokens; staged++) {
             const int64_t x_row = GATHERED ? op.rows[first_token + staged] : first_token + staged;
             stage(op.x + x_row * PARTS * COLUMNS, staged, norm);
@@ -240,7 +244,6 @@ template <typename Format, typename GateFormat> struct Matvec {
         __syncthreads();
 
         for (int tile = share.first_tile; tile < share.end_tile; tile++) {
-            if (LATE_TRIGGER && tile == share.end_tile - 1) let_next_launch_start();
             const int row = tile * TILE_ROWS + threadIdx.x % PAIRS * 2;
             const Biases biases(op, share, row);
             const float2 turn = finishes ? load_turn(op, share, token, row) : float2{};

@@ -125,7 +125,8 @@ INLINE void finish(const Operands &op, const Share &share, const Destination &to
         return store_pair(op.pool + to.pool_slot + head * PAGE * HEAD_SIZE + row % HEAD_SIZE, y);
     }
     // Each element has one writer, so an atomic sum is repeatable. It spares a wait for memory.
-    float *out = op.out + int64_t(to.out_row) * OUT_WIDTH + share.pick(0, ROWS0, ROWS0 + ROWS1) + row;
+    float *out =
+        op.out + int64_t(to.out_row) * OUT_WIDTH + share.pick(0, ROWS0, ROWS0 + ROWS1) + row;
     y = make_float2(to.scale * y.x, to.scale * y.y);
     if constexpr (ROWS0 % 2 == 0) {
         ACCUMULATE ? add_to_pair(reinterpret_cast<float2 *>(out), y) : store_pair(out, y);

@@ -8,21 +8,25 @@ import numpy as np
 from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
+from fucina.device.cuda import Gpu
 from fucina.device.kernel import Constant
 from fucina.errors import UnsupportedError
 from fucina.llm.formats import F32, Format
 from fucina.llm.kernels.cuda import layout
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, TUNE, Context, Terms, kernel
-from fucina.llm.kernels.cuda.layout import GROUP, STRIP_COLUMNS, TILE_ROWS
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, kernel
+from fucina.llm.kernels.cuda.layout import STRIP_COLUMNS, TILE_ROWS
 from fucina.llm.kernels.operations import PAGE, Affine, Product, ProjectQkv
 
-FLOAT_INPUTS = Tolerance(of_peak=1e-5)
-HALF_INPUTS = Tolerance(of_peak=2e-3)
-BYTE_INPUTS = Tolerance(of_peak=1.5e-2)
+_FLOAT_INPUTS = Tolerance(of_peak=1e-5)
+_HALF_INPUTS = Tolerance(of_peak=2e-3)
+_BYTE_INPUTS = Tolerance(of_peak=1.5e-2)
 
-_BYTE_GROUP_BYTES, _FLOAT_GROUP_BYTES = 48, 144
+_STAGED_BYTES, _STAGED_FLOATS = 4 * 48, 4 * 144
+"""The shared memory in which `matvec` keeps one strip's input, in each of its two forms."""
 _STATIC_SHARED_BYTES = 20 << 10
-"""More than `matvec` declares."""
+"""More than either kernel declares."""
+_MATVEC_TOKENS = 4
+_LEAST_STRIPS_OF_A_SPLIT = 4
 
 _COUNT = reads("count", np.int32, (1,))
 _INPUT = (
@@ -82,7 +86,7 @@ _MATMUL = Contract(
         reads("members", np.int32, ("EXPERTS", "most_members"), when="ROUTED"),
         scratch("partial_sums", np.float32, ("split_blocks", "THREADS * TOKENS"), alignment=16),
         updates("arrivals", np.uint32, (ARRIVAL_COUNTERS,)),
-        *_matrices_and_outputs(HALF_INPUTS),
+        *_matrices_and_outputs(_HALF_INPUTS),
     ),
     {"scale": float, "layer": int},
 )
@@ -119,6 +123,26 @@ class Job:
     def experts(self) -> int:
         return self.product.affine.weights.experts
 
+    @property
+    def quantised(self) -> bool:
+        return all(weight_format.quantised for weight_format in self.formats)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.columns, STRIP_COLUMNS)
+
+    @property
+    def out_rows(self) -> int:
+        return self.product.out.shape[0]
+
+    @property
+    def input_rows_per_token(self) -> int:
+        return 1 if self.product.gate else self.used
+
+    def matmul_blocks(self, warps: int) -> int:
+        """A warp takes two tiles, or one and its gate."""
+        return self.blocks(warps if self.product.gate else 2 * warps)
+
     def blocks(self, tiles: int) -> int:
         """Return how many blocks cover the rows, if each takes so many tiles of one matrix."""
         side_by_side = self.product.affine, *self.beside
@@ -126,7 +150,7 @@ class Job:
 
 
 def lower_product(context: Context, job: Job) -> list[Launch]:
-    alone = job.product.out.shape[0] == 1 and not context.deterministic
+    alone = job.out_rows == 1 and not context.deterministic
     if alone or F32 in job.formats:  # Tensor cores would round F32.
         return [matvec(context, job)]
     return matmul(context, job)
@@ -135,37 +159,33 @@ def lower_product(context: Context, job: Job) -> list[Launch]:
 def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
     """With experts, the launch chooses them by the router's `scores`."""
     gpu, product = context.gpu, job.product
-    out_rows = product.out.shape[0]
     stages_bytes = any(weight_format.quantised for weight_format in job.formats)
-    stages_floats = not all(weight_format.quantised for weight_format in job.formats)
-    groups = round_up(job.columns, STRIP_COLUMNS) // GROUP * (1 if product.gate else job.used)
-    token_bytes = groups * (stages_bytes * _BYTE_GROUP_BYTES + stages_floats * _FLOAT_GROUP_BYTES)
-    most_tokens = (gpu.shared_bytes - _STATIC_SHARED_BYTES) // token_bytes
+    stages_floats = not job.quantised
+    strips = job.strips * job.input_rows_per_token
+    token_bytes = strips * (stages_bytes * _STAGED_BYTES + stages_floats * _STAGED_FLOATS)
+    most_tokens = min((gpu.shared_bytes - _STATIC_SHARED_BYTES) // token_bytes, _MATVEC_TOKENS)
     if not most_tokens:
         raise UnsupportedError(
-            f"Rows of {groups * GROUP:,} {job.formats[0]} weights are too long for the shared "
-            f"memory of {gpu.name}. Use a quantised format, or `--device cpu`."
+            f"Rows of {job.columns * job.input_rows_per_token:,} {job.formats[0]} weights are too "
+            f"long for the shared memory of {gpu.name}. Use a quantised format, or `--device cpu`."
         )
-    tokens = 1 if job.experts else min(out_rows, most_tokens, 4)
-    token_blocks = ceil_div(out_rows, tokens)
-    threads = TUNE.get("threads", 512 if groups >= 128 else 256)
-    resident = TUNE.get("resident", 512 // threads)
-    per_sm = resident
-    if stages_floats and product.gate or F32 in job.formats:
-        threads, resident, per_sm = 256, 1, 2
-    slots = int(TUNE.get("per_sm", per_sm) * gpu.multiprocessors)
-    tiles = min(ceil_div(job.blocks(1) * token_blocks, slots), job.blocks(1))
+    tokens = 1 if job.experts else min(job.out_rows, most_tokens)
+    token_blocks = ceil_div(job.out_rows, tokens)
+
+    # Sixteen warps fill a multiprocessor. As one block they stage the input only once, which pays
+    # where each has two strips of a tile. Wide strips need twice the registers, so half the warps.
+    wide = F32 in job.formats or (stages_floats and product.gate is not None)
+    threads = 512 if strips >= 32 and not wide else 256
+    blocks = 512 // threads * gpu.multiprocessors
+    tiles = min(ceil_div(job.blocks(1) * token_blocks, blocks), job.blocks(1))
 
     constants, arguments = _matrix_and_output_terms(job)
     input_constants, inputs = _input_terms(product)
     return kernel(
-        _matvec_contract(BYTE_INPUTS if stages_bytes else FLOAT_INPUTS),
+        _matvec_contract(_BYTE_INPUTS if stages_bytes else _FLOAT_INPUTS),
         **constants | input_constants,
         THREADS=threads,
-        RESIDENT_BLOCKS=resident,
-        RING_REGISTERS=TUNE.get("ring", 64),
-        PREFETCH_BYTES=TUNE.get("prefetch", 32 << 10),
-        LATE_TRIGGER=TUNE.get("late", False),
+        RESIDENT_BLOCKS=1 if wide else 512 // threads,
         TOKENS=tokens,
         ALONE=token_blocks == (job.used if product.gate else 1),
         STAGES_BYTES=stages_bytes,
@@ -182,43 +202,26 @@ def matmul(
     context: Context, job: Job, loads: Buffer | None = None, members: Buffer | None = None
 ) -> list[Launch]:
     """With experts, each has `loads[expert]` assignments, listed in `members[expert]`."""
-    gpu, product = context.gpu, job.product
-    out_rows = product.out.shape[0]
-    quantised = all(weight_format.quantised for weight_format in job.formats)
-    typical = ceil_div(out_rows, job.experts or 1)
-    most = TUNE.get("expert_tokens", 128) if job.experts else TUNE.get("tokens", 128)
-    warpgroups = gpu.warpgroups and gpu.shared_bytes > 136 << 10 and TUNE.get("wgmma", True)
-    tokens = min(max(1 << (typical - 1).bit_length(), 8), most if quantised and (warpgroups or TUNE.get("mma128")) else 64)
-    warpgroups = warpgroups and tokens >= 64
-    warps = TUNE.get(f"warps{tokens}", 8 if tokens == 128 or tokens == 64 and out_rows > 64 and not job.experts else 4)
-    resident = {8: 4, 16: 4, 32: 3, 64: 2, 128: 2}[tokens] if quantised else 2
-    resident = TUNE.get(f"resident{tokens}", max(resident * 4 // warps, 1))
-    stages = 3 + warpgroups
-
+    block = _matmul_block(context.gpu, job)
     # Each expert may end in a block that is not full.
-    token_blocks = min(ceil_div(out_rows, tokens) + job.experts, out_rows)
-    row_blocks = job.blocks(warps if product.gate else 2 * warps)
-    blocks, strips = token_blocks * row_blocks, ceil_div(job.columns, STRIP_COLUMNS)
-    slots = int(resident * gpu.multiprocessors * TUNE.get("fill", 1))
-    splits = slots // blocks
-    if context.deterministic:  # The order of a sum must not depend on the step's size.
-        splits = 1 if job.experts else min(2 * gpu.multiprocessors // job.blocks(4 if product.gate else 8), 4)
-    splits = max(min(splits, strips // TUNE.get("least_strips", 2)), 1)
-    partial_sums = (blocks * splits if splits > 1 else 1, 32 * warps * tokens)
+    token_blocks = min(ceil_div(job.out_rows, block.tokens) + job.experts, job.out_rows)
+    row_blocks = job.matmul_blocks(block.warps)
+    splits = _column_splits(context, job, token_blocks * row_blocks / block.resident)
+    threads, split_blocks = 32 * block.warps, token_blocks * row_blocks * splits
+    partial_sums = (split_blocks if splits > 1 else 1, threads * block.tokens)
 
     preparation = _to_halves(context, job)
     constants, arguments = _matrix_and_output_terms(job)
     launch = kernel(
         _MATMUL,
         **constants,
-        THREADS=32 * warps,
-        RESIDENT_BLOCKS=resident,
-        TOKENS=tokens,
-        EARLY_LOAD=TUNE.get("early_load", tokens < 128),
-        WARPGROUPS=warpgroups,
-        PREFETCH_STRIPS=TUNE.get("strips_ahead", 0),
+        THREADS=threads,
+        RESIDENT_BLOCKS=block.resident,
+        TOKENS=block.tokens,
+        WARPGROUPS=block.warpgroups,
+        STAGES=block.stages,
     ).bind(
-        Grid((token_blocks, row_blocks, splits), 32 * warps, stages * tokens * 2 * STRIP_COLUMNS),
+        Grid((token_blocks, row_blocks, splits), threads, block.shared_bytes),
         **arguments,
         halves=preparation.buffers["halves"],
         factors=preparation.buffers["factors"],
@@ -230,14 +233,56 @@ def matmul(
     return [preparation, launch]
 
 
+@dataclass(frozen=True)
+class _MatmulBlock:
+    tokens: int
+    warps: int
+    resident: int
+    """How many fit in a multiprocessor's registers."""
+    warpgroups: bool = False
+
+    @property
+    def stages(self) -> int:
+        """One in use and two on their way; a warpgroup may also still read the one before."""
+        return 3 + self.warpgroups
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.tokens * STRIP_COLUMNS * 2
+
+
+def _matmul_block(gpu: Gpu, job: Job) -> _MatmulBlock:
+    """Few tokens are bound by memory, and want many small blocks; many want the largest."""
+    tokens = max(1 << (ceil_div(job.out_rows, job.experts or 1) - 1).bit_length(), 8)
+    if tokens < 64:
+        return _MatmulBlock(tokens, 4, resident=(4 if tokens < 32 else 3) if job.quantised else 2)
+    # The sums of 128 tokens leave room in the registers only for packed weights and no input.
+    block = _MatmulBlock(min(tokens, 128 if job.quantised else 64), 8, 1, warpgroups=True)
+    fits = block.shared_bytes + _STATIC_SHARED_BYTES <= gpu.shared_bytes
+    return block if gpu.warpgroups and fits else _MatmulBlock(64, 8, 1)
+
+
+def _column_splits(context: Context, job: Job, multiprocessors_filled: float) -> int:
+    """Return how many blocks share each sum, so that a small product still fills the GPU."""
+    multiprocessors = context.gpu.multiprocessors
+    if not context.deterministic:
+        splits = int(multiprocessors / multiprocessors_filled)
+    elif job.experts:
+        splits = 1
+    else:  # The same for any step: enough for a small one, and cheap enough for a large one.
+        splits = min(2 * multiprocessors // job.matmul_blocks(warps=4), 4)
+    return max(min(splits, job.strips // _LEAST_STRIPS_OF_A_SPLIT), 1)
+
+
 def _to_halves(context: Context, job: Job) -> Launch:
     product = job.product
     rows = (product.rows or product.x).shape[0]
-    columns = round_up(job.columns, STRIP_COLUMNS)
+    columns = job.strips * STRIP_COLUMNS
     threads = min(round_up(ceil_div(columns, 16), 32), 1024)
     constants, arguments = _input_terms(product)
-    per_token = 1 if product.gate else job.used
-    return kernel(_TO_HALVES, **constants, THREADS=threads, ROWS_PER_TOKEN=per_token).bind(
+    return kernel(
+        _TO_HALVES, **constants, THREADS=threads, ROWS_PER_TOKEN=job.input_rows_per_token
+    ).bind(
         Grid((rows,), threads),
         **arguments,
         halves=context.workspace((rows, columns), np.float16),

@@ -25,7 +25,9 @@ def _store_heads_contract(tolerance: Tolerance) -> Contract:
         reads("query_weight", np.float32, ("HEAD_SIZE",), alignment=8, when="HEADS_NORMED"),
         reads("key_weight", np.float32, ("HEAD_SIZE",), alignment=8, when="HEADS_NORMED"),
         reads("turns", np.float32, ("capacity", "HEAD_SIZE"), alignment=8, when="TURNED"),
-        writes("queries", np.float32, ("capacity", "QUERY_HEADS * HEAD_SIZE"), 8, tolerance=tolerance),
+        writes(
+            "queries", np.float32, ("capacity", "QUERY_HEADS * HEAD_SIZE"), 8, tolerance=tolerance
+        ),
         updates("pool", *POOL, tolerance=replace(tolerance, relative=2**-11)),
     )
     return Contract("store_heads", operands, {"layer": int, "epsilon": float})

@@ -30,7 +30,8 @@ struct Row {
     }
     METHOD uint64_t mass(float score) const { return relative_probability(score) * 0x1p40f; }
     METHOD uint64_t kept_mass(float score, float threshold) const {
-        return score >= threshold && relative_probability(score) >= settings.min_p ? mass(score) : 0;
+        return score >= threshold && relative_probability(score) >= settings.min_p ? mass(score)
+                                                                                   : 0;
     }
     METHOD uint64_t mass_from(float threshold) const {
         uint64_t sum = 0;
@@ -48,7 +49,9 @@ struct Row {
 
 // Returns the highest threshold that `reaches`, to BITS bits. All lower ones must reach too.
 template <int BITS = 32, typename Reaches> INLINE float highest_threshold(Reaches reaches) {
-    const auto threshold_of = [](uint32_t key) { return from_sort_key(max(key, sort_key(-INFINITY))); };
+    const auto threshold_of = [](uint32_t key) {
+        return from_sort_key(max(key, sort_key(-INFINITY)));
+    };
     uint32_t key = 0;
     NO_UNROLL for (int bit = 31; bit >= 32 - BITS; bit--) {
         if (reaches(threshold_of(key | 1u << bit)))
@@ -60,7 +63,9 @@ template <int BITS = 32, typename Reaches> INLINE float highest_threshold(Reache
 // Writes a row's scores after its adjustments and mask. Returns whether this thread's were finite.
 INLINE bool adjust(const Operands &op, const Row &row, const uint32_t *mask, float *adjusted) {
     const Sampling &settings = row.settings;
-    const auto allowed = [&](int token) { return !settings.masked || mask[token / 32] >> token % 32 & 1; };
+    const auto allowed = [&](int token) {
+        return !settings.masked || mask[token / 32] >> token % 32 & 1;
+    };
     bool finite = true;
     row.for_each([&](int token, float logit) {
         finite &= fabsf(logit) < INFINITY;
@@ -142,7 +147,8 @@ struct Shortlist {
             row.for_each([&](int token, float score) {
                 if (score >= bound && score > -INFINITY) {
                     if (const int entry = atomicAdd(&length, 1); entry < THREADS)
-                        tokens[entry] = token, scores[entry] = score, masses[entry] = row.mass(score);
+                        tokens[entry] = token, scores[entry] = score,
+                        masses[entry] = row.mass(score);
                 }
             });
         __syncthreads();
@@ -163,14 +169,15 @@ struct Shortlist {
         bool kept = others && (!row.has_top_k() || better < row.settings.top_k);
         if (row.settings.top_p < 1) {
             const uint64_t listed = block_sum<THREADS>(kept ? masses[entry] : uint64_t(0));
-            const uint64_t wanted = row.nucleus_mass(row.has_top_k() ? listed : row.mass_from(-INFINITY));
+            const uint64_t wanted =
+                row.nucleus_mass(row.has_top_k() ? listed : row.mass_from(-INFINITY));
             if (listed < wanted)
                 return false;
             kept &= better_mass < wanted;
         }
         const uint64_t mass = kept ? row.kept_mass(score, -INFINITY) : 0;
-        const uint64_t target = row.drawn_mass(block_sum<THREADS>(mass)); // Its barriers end the reads above.
-        masses[entry] = mass;
+        const uint64_t target = row.drawn_mass(block_sum<THREADS>(mass));
+        masses[entry] = mass; // The sum's barriers have ended the reads above.
         __syncthreads();
         uint64_t earlier = 0;
         for (int other = 0; mass && other < others; other++)

@@ -126,13 +126,15 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
         // As in `bytes_less`; and in the half 64 (0x5400) it is bit 4 that counts 1.
         const int shift = 4 * (word % 2);
         const half2 base = shift ? 0x54005400 : 0x64006400;
-        const half2 raised = mask_and_set(words[4 * row + word / 2] >> 8 * part, 0xf000f << shift, base);
+        const half2 raised =
+            mask_and_set(words[4 * row + word / 2] >> 8 * part, 0xf000f << shift, base);
         return half2_sub(raised, base + (0x10001 * ZERO << shift));
     }
 
     // Multiplies the two rows' halves by their factors number `index`.
     METHOD half2 times_factors(half2 pair, int index) const {
-        return TWO_LEVELS ? half2_mul(pair, bytes_less(factors ^ 0x80808080, index, index + 2, 128)) : pair;
+        return TWO_LEVELS ? half2_mul(pair, bytes_less(factors ^ 0x80808080, index, index + 2, 128))
+                          : pair;
     }
 
     static METHOD uint32_t to_bit_4(uint32_t word, int bit) {
