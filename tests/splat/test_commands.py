@@ -46,7 +46,7 @@ def test_eval_scores_the_pictures_that_render_writes(
         "split": "test",
         "background": background,
     }
-    assert invoke("eval", *options).startswith(f"test/{background}, 3 views: PSNR")
+    assert invoke("eval", *options) == invoke("eval", *options, "--json")
     with pytest.raises(InputError, match="--overwrite"):
         invoke("render", *options, "-o", tmp_path)
 

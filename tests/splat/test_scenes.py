@@ -160,6 +160,15 @@ def test_names_as_other_systems_write_them(tmp_path, name):
     assert load_scene(tmp_path).views("train")[0].path.samefile(path)
 
 
+def test_nerfstudios_lists_of_names_make_the_splits(tmp_path):
+    for name in "abc":
+        write_image(tmp_path / f"{name}.png")
+    write_transforms(tmp_path, ["./a.png", "./b.png", "./c.png"], test_filenames=["b.png"])
+    splits = load_scene(tmp_path, hold_out=True).splits
+    stems = {split: [view.path.stem for view in views] for split, views in splits.items()}
+    assert stems == {"train": ["a", "c"], "test": ["b"]}
+
+
 def test_missing_photographs_are_counted_in_one_warning(tmp_path, caplog):
     write_colmap(tmp_path, ".bin")
     for name in NAMES[1:]:

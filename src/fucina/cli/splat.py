@@ -9,6 +9,7 @@ import typer
 
 from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
 from fucina.cli.output import print_lines
+from fucina.progress import log
 
 app = typer.Typer(
     help="Train, score and draw Gaussian splats.", no_args_is_help=True, rich_markup_mode=None
@@ -23,6 +24,7 @@ OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace an e
 SplitOption = Annotated[
     str, typer.Option(help="train, val or test. With no split of its own, every 8th view is test.")
 ]
+BackgroundOption = Annotated[str, typer.Option(help="white or black.")]
 ResolutionOption = Annotated[
     int | None, typer.Option(help="Shrink images to this long side.", show_default="1920")
 ]
@@ -52,7 +54,10 @@ def train_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit splats to posed photographs, and write OUTPUT/splats.ply."""
+    """Fit splats to posed photographs, and write OUTPUT/splats.ply.
+
+    Example: fucina splat train lego -o out
+    """
     from fucina.splat import train
 
     result = train(
@@ -79,13 +84,16 @@ def eval_command(
     splats: SplatsArgument,
     scene: SceneArgument,
     split: SplitOption = "test",
-    background: Annotated[str, typer.Option(help="white or black.")] = "white",
+    background: BackgroundOption = "white",
     max_resolution: ResolutionOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
-    as_json: JsonOption = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as without it.")] = True,
 ) -> None:
-    """Print the mean PSNR and SSIM over a scene's views."""
+    """Print the mean PSNR and SSIM over a scene's views, as JSON.
+
+    Example: fucina splat eval out/splats.ply lego --split val --background black
+    """
     from fucina.device import open_device
     from fucina.splat import load
     from fucina.splat.evaluation import evaluate
@@ -94,12 +102,11 @@ def eval_command(
     views = load_scene(scene, max_resolution, hold_out=True).views(split)
     with open_device(device, threads) as opened:
         scores = evaluate(opened, load(splats), views, background)
-    _report(
-        as_json,
-        asdict(scores) | {"split": split, "background": background},
-        f"{split}/{background}, {scores.views} views: "
-        f"PSNR {scores.psnr:.2f} dB, SSIM {scores.ssim:.4f}",
+    log.info(
+        "%s/%s, %d views: PSNR %.2f dB, SSIM %.4f",
+        *(split, background, scores.views, scores.psnr, scores.ssim),
     )
+    print_lines([json.dumps(asdict(scores) | {"split": split, "background": background})])
 
 
 @app.command("render")
@@ -108,13 +115,16 @@ def render_command(
     scene: SceneArgument,
     output: OutputOption,
     split: SplitOption = "test",
-    background: Annotated[str, typer.Option(help="white or black.")] = "white",
+    background: BackgroundOption = "white",
     max_resolution: ResolutionOption = None,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
 ) -> None:
-    """Draw splats from a scene's cameras, as PNG files."""
+    """Draw splats from a scene's cameras, as PNG files.
+
+    Example: fucina splat render out/splats.ply lego -o out/test
+    """
     from fucina.device import open_device
     from fucina.splat import load
     from fucina.splat.evaluation import write_renders
@@ -135,7 +145,10 @@ def demo_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Ray-trace a small scene, train on it, and save a picture of truth beside result."""
+    """Ray-trace a small scene, train on it, and save a picture of truth beside result.
+
+    Example: fucina splat demo
+    """
     from fucina.splat.demo import run_demo
 
     picture, scores = run_demo(output, steps, overwrite, device, threads)

@@ -61,7 +61,7 @@ class Renderer:
             state = self._device.read(self._canvas.state)[0]
             if not state["overflow"]:
                 break
-            self._build(room_for_pairs(int(state["pairs_needed"])))
+            self._build(room_for_pairs(int(state["pairs_needed"]), self._device))
         planes = self._device.read(self._canvas.image)
         return np.stack(list(planes[:, : camera.height, : camera.width]), axis=-1)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.evidence.harness import compare
 from fucina.splat.kernels import contracts, layout, reference
 from fucina.splat.kernels.launcher import Variants
@@ -35,6 +36,13 @@ def test_any_size_of_image(device, width, height, count):
     camera = make_camera(width, height)
     _, truth = check_both_ways(device, make_table(camera, count), camera)
     assert truth.image.any()
+
+
+@pytest.mark.slow
+def test_the_scalar_build_that_the_benchmark_compares_with():
+    camera = make_camera(45, 27)
+    with CpuDevice(1, CCompiler(portable=True, flags=["-DSIMD_SCALAR"])) as scalar:
+        check_both_ways(scalar, make_table(camera, 203), camera)
 
 
 @pytest.mark.parametrize("scope", ["warp", "pixel"])

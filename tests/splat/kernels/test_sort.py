@@ -16,10 +16,10 @@ def test_the_sort_is_numpys_stable_sort(device, count, bits, distinct):
     choices = np.append(random.integers(2**bits, size=min(distinct, count + 1) - 1), 2**bits - 1)
     keys = random.choice(choices, count).astype(np.uint32)
     harness, launcher = Harness(device), Launcher(device.backend)
-    sort = RadixSort(harness, count + 5000, bits, launcher.shapes.tile_chunk)
+    sort = RadixSort(harness, launcher, count + 5000, bits, 4096)
     device.write(sort.unsorted.keys[:count], keys)
     device.write(sort.unsorted.values[:count], np.arange(count, dtype=np.int32))
-    harness.run(*sort.launches(launcher, harness.upload(np.array([count], np.int32))))
+    harness.run(*sort.launches(harness.upload(np.array([count], np.int32))))
 
     order = np.argsort(keys, kind="stable")
     harness.expect(sort.sorted.keys[:count], keys[order])
@@ -32,8 +32,8 @@ def test_millions_of_keys_are_sorted(cuda):
     count = 5_000_003
     keys = np.random.default_rng(0).integers(2**14, size=count, dtype=np.uint32)
     launcher = Launcher(cuda.backend)
-    sort = RadixSort(cuda, count, 14, launcher.shapes.tile_chunk)
+    sort = RadixSort(cuda, launcher, count, 14, launcher.shapes.tile_chunk)
     cuda.write(sort.unsorted.keys, keys)
     cuda.write(sort.unsorted.values, np.arange(count, dtype=np.int32))
-    cuda.run(*sort.launches(launcher, cuda.upload(np.array([count], np.int32))))
+    cuda.run(*sort.launches(cuda.upload(np.array([count], np.int32))))
     np.testing.assert_array_equal(cuda.read(sort.sorted.values), np.argsort(keys, kind="stable"))

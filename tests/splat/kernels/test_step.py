@@ -108,7 +108,7 @@ def test_more_pairs_than_32_bits_count_are_an_overflow(device):
     rig.harness.run(over_items(scan, 1, state=state, chunk_pairs=chunk_pairs, pair_capacity=10**6))
     assert (rig.state()["overflow"], rig.state()["pairs"]) == (1, 0)
     with pytest.raises(CapacityError, match="4,294,968,000 pairs"):
-        room_for_pairs(int(rig.state()["pairs_needed"]))
+        room_for_pairs(int(rig.state()["pairs_needed"]), device)
 
 
 def test_only_faint_visible_splats_are_shaken(device):
@@ -184,7 +184,7 @@ def test_an_unknown_variant_is_refused():
         Variants(backward="block")
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("capability", [pytest.param((8, 0), marks=pytest.mark.slow), (9, 0)])
 def test_nvrtc_compiles_every_kernel(cpu, capability):
     compiler = pytest.importorskip("fucina.device.cuda.compiler").Nvrtc(capability, False)
     launcher = Launcher("cuda")

@@ -57,6 +57,16 @@ def test_a_run_of_any_length_ends_finished(steps):
         assert sorted(schedule.views[7:14]) == list(range(7))
 
 
+def test_the_limit_on_splats_follows_the_pixels_and_opens_gradually():
+    cameras = [make_camera(600, 500)] * 200
+    assert RECIPE.budget(Settings(), cameras) == 400_000
+    assert 150_000 < RECIPE.budget(Settings(steps=7500), cameras) < 200_000
+    assert RECIPE.budget(Settings(max_splats=10**7), cameras) == 10**7
+    schedule = Schedule(Settings(), RECIPE, cameras, scene_size=1.0)
+    limits = [schedule.most_splats(step) for step in (0, 7500, 15_000, 29_000)]
+    assert limits == [80_000, 240_000, 400_000, 400_000]
+
+
 @pytest.mark.parametrize("bad", [{"steps": 0}, {"steps": 1.5}, {"max_splats": 0}, {"seed": -1}])
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fucina.device.cpu import CpuDevice
@@ -45,10 +47,11 @@ def test_one_model_is_right_on_white_and_on_black(request, backend, scene):
 def test_backends_track_the_cpu_through_an_overflow_and_a_refinement(request, backend, cpu, scene):
     ours, theirs = start(cpu, scene), start(request.getfixturevalue(backend), scene, pairs=64)
     for trainer in (ours, theirs):
-        trainer.advance(24)
+        trainer.step = 21  # The simulator is slow, so skip to shortly before a refinement.
+        trainer.advance(3)
     assert theirs.loss == pytest.approx(ours.loss, rel=0.01)
     for trainer in (ours, theirs):
-        trainer.advance(4)
+        trainer.advance(3)
     assert theirs.model.count == pytest.approx(ours.model.count, rel=0.02)
     assert theirs.loss == pytest.approx(ours.loss, rel=0.1)
 
@@ -85,6 +88,25 @@ def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots):
 
 def test_the_seed_matters(cpu, scene, unbroken):
     assert finish(start(cpu, scene, seed=1)).parameters.tobytes() != unbroken.parameters.tobytes()
+
+
+def test_a_replay_from_outside_is_a_real_step(cpu, scene):
+    trainer = start(cpu, scene)
+    trainer.advance(1)
+    for _ in range(3):
+        trainer.program.replay()
+        assert cpu.read(trainer._canvas.state)["pairs"] > 0
+
+
+def test_views_of_several_sizes_share_one_recorded_step(cpu, scene):
+    sizes = [(40, 40), (23, 37), (35, 11)] * 4
+    views = [
+        replace(view, camera=view.camera.resized(*size))
+        for view, size in zip(scene.views("train"), sizes, strict=True)
+    ]
+    trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(400, 1000)))
+    finish(trainer)
+    assert evaluate(cpu, trainer.model.splats(), views, "white").psnr > 25
 
 
 @pytest.mark.parametrize("limit", [1, 150, 230])

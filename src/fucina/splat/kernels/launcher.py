@@ -34,6 +34,8 @@ class Shapes:
     tile_height: int
     patch: int
     """The side of the squares in which the loss is computed."""
+    digit_bits: int
+    """Of one pass of a sort."""
     depth_chunk: int
     """Keys that one task or block sorts by depth,"""
     tile_chunk: int
@@ -41,20 +43,20 @@ class Shapes:
 
 
 SHAPES = {
-    "cpu": Shapes(".c", tile_width=8, tile_height=64, patch=64, depth_chunk=8192, tile_chunk=16384),
-    "cuda": Shapes(".cu", tile_width=8, tile_height=8, patch=32, depth_chunk=2048, tile_chunk=4096),
+    "cpu": Shapes(".c", 8, 64, patch=64, digit_bits=11, depth_chunk=16384, tile_chunk=65536),
+    "cuda": Shapes(".cu", 8, 8, patch=32, digit_bits=8, depth_chunk=2048, tile_chunk=4096),
 }
 EMIT_CHUNK = 256
-DIGITS = 1 << layout.DIGIT_BITS
+_DIGITS = 1 << SHAPES["cuda"].digit_bits
 BACKWARD_RUN = 16
 """Splats whose sums a warp finishes together. On an H100, 8 takes a quarter longer."""
 
 # The source of each kernel, and the threads of a block on a GPU.
 _SOURCES = {
     contracts.PROJECT: ("mapped", 128),
-    contracts.COUNT_DIGITS: ("sort", DIGITS),
-    contracts.SCAN_DIGITS: ("sort", DIGITS),
-    contracts.SCATTER_DIGITS: ("sort", DIGITS),
+    contracts.COUNT_DIGITS: ("sort", _DIGITS),
+    contracts.SCAN_DIGITS: ("sort", _DIGITS),
+    contracts.SCATTER_DIGITS: ("sort", _DIGITS),
     contracts.COUNT_PAIRS: ("pairs", EMIT_CHUNK),
     contracts.SCAN_PAIRS: ("pairs", 512),
     contracts.EMIT_PAIRS: ("pairs", EMIT_CHUNK),

@@ -18,7 +18,6 @@ SCORE, EXTENT, STATISTICS_ROWS = 0, 1, 2
 
 HIDDEN = 0xFFFFFFFF
 """The depth key of a splat that reaches no pixel."""
-DIGIT_BITS = 8
 NOISE_SHARPNESS = 150.0
 """Position noise is scaled by (1 − opacity) to this power."""
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fucina.device import Buffer, Launch
+from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import ceil_div, round_up
 from fucina.errors import CapacityError
 from fucina.splat.kernels import contracts
@@ -24,14 +24,16 @@ MAX_PAIRS = 2**31 - 2**16
 _SUM_SCOPES = {"BY_PIXEL": 0, "BY_WARP": 1, "BY_TILE": 2}
 
 
-def room_for_pairs(needed: int) -> int:
+def room_for_pairs(needed: int, device: Device) -> int:
     """Return the capacity to take when `needed` pairs did not fit."""
-    if needed > MAX_PAIRS:
+    each = 16 + (SUMS.itemsize if device.backend == "cpu" else 0)
+    most = min(MAX_PAIRS, device.free_bytes() // each)
+    if needed > most:
         raise CapacityError(
-            f"One view has {needed:,} pairs of a splat and a tile, and the limit is "
-            f"{MAX_PAIRS:,}. Use a lower resolution or fewer splats."
+            f"One view has {needed:,} pairs of a splat and a tile, and there is room for "
+            f"{most:,}. Use a lower resolution or fewer splats."
         )
-    return min(needed + needed // 2, MAX_PAIRS)
+    return min(needed + needed // 2, most)
 
 
 class Canvas:
@@ -87,8 +89,8 @@ class Pipeline:
         shapes = self._launcher.shapes
         tile_bits = (canvas.tiles - 1).bit_length()
         self.footprints = memory.allocate((splats,), FOOTPRINT)
-        self.by_depth = RadixSort(memory, splats, 32, shapes.depth_chunk)
-        self.by_tile = RadixSort(memory, pairs, tile_bits, shapes.tile_chunk)
+        self.by_depth = RadixSort(memory, self._launcher, splats, 32, shapes.depth_chunk)
+        self.by_tile = RadixSort(memory, self._launcher, pairs, tile_bits, shapes.tile_chunk)
         self.tile_starts = memory.allocate((canvas.tiles + 1,), np.int32)
         self._pair_counts = memory.allocate((splats,), np.int32)
         self._chunk_pairs = memory.allocate((ceil_div(splats, EMIT_CHUNK),), np.int32)
@@ -122,9 +124,9 @@ class Pipeline:
         blend = self._launcher.kernel(contracts.BLEND_FORWARD)
         return [
             project,
-            *self.by_depth.launches(self._launcher, canvas.count("splats")),
+            *self.by_depth.launches(canvas.count("splats")),
             *self._emit_pairs(),
-            *self.by_tile.launches(self._launcher, canvas.count("pairs")),
+            *self.by_tile.launches(canvas.count("pairs")),
             *self._index_tiles(),
             over_blocks(blend, canvas.tiles, **self._tile_lists(), image=canvas.image),
         ]

@@ -8,8 +8,7 @@ from numpy.typing import DTypeLike
 from fucina.device import Buffer, Launch
 from fucina.device.buffer import Array, Shape, ceil_div
 from fucina.splat.kernels import contracts
-from fucina.splat.kernels.launcher import DIGITS, Launcher, over_blocks
-from fucina.splat.kernels.layout import DIGIT_BITS
+from fucina.splat.kernels.launcher import Launcher, over_blocks
 
 
 class Allocator(Protocol):
@@ -27,36 +26,39 @@ class Keyed(NamedTuple):
 class RadixSort:
     """Sorts `unsorted` by the low `bits` of its keys into `sorted`, which may be the same."""
 
-    def __init__(self, memory: Allocator, capacity: int, bits: int, chunk: int) -> None:
+    def __init__(
+        self, memory: Allocator, launcher: Launcher, capacity: int, bits: int, chunk: int
+    ) -> None:
+        self._launcher, digits = launcher, 1 << launcher.shapes.digit_bits
         self._sides = [
             Keyed(memory.allocate((capacity,), np.uint32), memory.allocate((capacity,), np.int32))
             for _ in range(2)
         ]
-        self._passes = ceil_div(bits, DIGIT_BITS)
+        self._passes = ceil_div(bits, launcher.shapes.digit_bits)
         self._chunk = chunk
-        self._digit_counts = memory.allocate((DIGITS, ceil_div(capacity, chunk)), np.int32)
-        self._digit_totals = memory.allocate((DIGITS,), np.int32)
+        self._digit_counts = memory.allocate((digits, ceil_div(capacity, chunk)), np.int32)
+        self._digit_totals = memory.allocate((digits,), np.int32)
         self.unsorted = self._sides[0]
         self.sorted = self._sides[self._passes % 2]
 
-    def launches(self, launcher: Launcher, count: Buffer) -> list[Launch]:
+    def launches(self, count: Buffer) -> list[Launch]:
+        digits, chunks = self._digit_counts.shape
         count_digits, scan_digits, scatter_digits = (
-            launcher.kernel(contract, DIGITS=DIGITS, CHUNK=self._chunk)
+            self._launcher.kernel(contract, DIGITS=digits, CHUNK=self._chunk)
             for contract in (
                 contracts.COUNT_DIGITS,
                 contracts.SCAN_DIGITS,
                 contracts.SCATTER_DIGITS,
             )
         )
-        chunks = self._digit_counts.shape[1]
         common = {"count": count, "digit_counts": self._digit_counts}
         launches = []
         for index in range(self._passes):
             source, target = self._sides[index % 2], self._sides[1 - index % 2]
-            shift = index * DIGIT_BITS
+            shift = index * self._launcher.shapes.digit_bits
             launches += [
                 over_blocks(count_digits, chunks, **common, keys=source.keys, shift=shift),
-                over_blocks(scan_digits, DIGITS, **common, digit_totals=self._digit_totals),
+                over_blocks(scan_digits, digits, **common, digit_totals=self._digit_totals),
                 over_blocks(
                     scatter_digits,
                     chunks,

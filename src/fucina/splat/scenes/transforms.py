@@ -4,7 +4,7 @@ import json
 import math
 from collections import ChainMap
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,10 @@ def find_transforms(path: Path) -> dict[str, Path]:
     if path.is_file() and path.name != "transforms_train.json":
         return {"train": path} if path.suffix.lower() == ".json" else {}
     folder = path.parent if path.is_file() else path
-    for files in (
-        {split: folder / f"transforms_{split}.json" for split in SPLITS},
-        {"train": folder / "transforms.json"},
-    ):
-        if present := {split: file for split, file in files.items() if file.is_file()}:
-            return present
-    return {}
+    files = {split: folder / f"transforms_{split}.json" for split in SPLITS}
+    if not files["train"].is_file():
+        files["train"] = folder / "transforms.json"
+    return {split: file for split, file in files.items() if file.is_file()}
 
 
 def read_transforms(path: Path, files: Mapping[str, Path], finder: PhotoFinder) -> Scene:
@@ -44,13 +41,24 @@ def read_transforms(path: Path, files: Mapping[str, Path], finder: PhotoFinder) 
     for split, file in files.items():
         document = _read_json(file)
         views = _read_views(file, document, finder)
-        splits[split] = list(views.values())
-        for listed in SPLITS:
-            if isinstance(names := document.get(f"{listed}_filenames"), list):
-                splits[listed] = [views[name] for name in map(str, names) if name in views]
+        listed = {name: _listed(document, name, views) for name in SPLITS}
+        taken = {view for members in listed.values() for view in members}
+        splits[split] = [view for view in views.values() if view not in taken]
+        splits |= {name: members for name, members in listed.items() if members}
         if split == "train" and (cloud := document.get("ply_file_path")):
-            points = _read_points(file.parent / str(cloud).replace("\\", "/"))
+            points = _read_points(file.parent / _as_path(cloud))
     return Scene(path, splits, points)
+
+
+def _listed(document: dict[str, Any], split: str, views: dict[PurePath, View]) -> list[View]:
+    """Return the views that nerfstudio's `train_filenames` or a sibling of it names."""
+    names = document.get(f"{split}_filenames")
+    paths = [_as_path(name) for name in names] if isinstance(names, list) else []
+    return [views[path] for path in paths if path in views]
+
+
+def _as_path(name: object) -> PurePath:
+    return PurePath(str(name).replace("\\", "/"))
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -67,7 +75,7 @@ def _read_json(file: Path) -> dict[str, Any]:
     return document
 
 
-def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> dict[str, View]:
+def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> dict[PurePath, View]:
     views = {}
     for index, frame in enumerate(document["frames"]):
         if not isinstance(frame, dict) or not isinstance(name := frame.get("file_path"), str):
@@ -76,7 +84,7 @@ def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> di
         try:
             _require_pinhole(file, settings)
             if photo := finder.find(file.parent, name):
-                views[name] = photo.view(_camera(settings, photo))
+                views[_as_path(name)] = photo.view(_camera(settings, photo))
         except InputError as error:
             raise FormatError(f"{file}, frame {name!r}: {error}") from error
     if any(frame.get("mask_path") for frame in document["frames"]):

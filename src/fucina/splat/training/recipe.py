@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
@@ -33,10 +34,11 @@ class Settings:
             value = getattr(self, name)
             if name == "max_splats" and value is None:
                 continue
-            if not isinstance(value, int) or not low <= value <= high:
+            if not isinstance(value, Integral) or not low <= int(value) <= high:
                 raise InputError(
                     f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
                 )
+            object.__setattr__(self, name, int(value))
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,6 @@ class Recipe:
 
     ssim_weight: float = 0.2
     alpha_weight: float = 0.1
-    background_range: float = 1.0
-    """Each step's background is a random colour between black and this grey."""
 
     mean_rate: float = 5e-5
     """In units of the scene's size."""
@@ -67,7 +67,7 @@ class Recipe:
     noise: float = 50.0
     """How far a transparent splat is shaken in a step, in units of the means' rate."""
 
-    coarse_phases: tuple[tuple[int, float, int], ...] = ((4, 0.1, 500), (2, 0.35, 2000))
+    coarse_phases: tuple[tuple[int, float, int], ...] = ((4, 0.1, 500), (2, 0.4, 2000))
     """Images are shrunk by a factor until a share of the run, or a step, whichever is first."""
     least_side: int = 100
     """They are not shrunk to a long side under this."""
@@ -79,8 +79,11 @@ class Recipe:
     grow_until: float = 0.7
     grow_score: float = 0.0015
     grow_share: float = 0.25
+    """This share of the splats whose score passes `grow_score` is split."""
     largest_extent: float = 0.5
+    """Splats that span more of an image are split."""
     opacity_decay: float = 0.004
+    """Each refinement takes this off every opacity, times the share of the run that is left."""
     ramp: float = 0.5
     """The limit on splats opens in a line over this first share of a run."""
     pixels_per_splat: int = 150
@@ -91,7 +94,7 @@ class Recipe:
         if settings.max_splats is not None:
             return settings.max_splats
         pixels = sum(camera.width * camera.height for camera in cameras)
-        splats = pixels / self.pixels_per_splat * min(settings.steps / FULL_RUN, 1) ** 0.5
+        splats = pixels / self.pixels_per_splat * min(settings.steps / FULL_RUN, 1) ** 0.6
         return int(np.clip(splats, *self.budget_range))
 
 
@@ -127,7 +130,7 @@ class Schedule:
         return steps_done % self._interval == 0 and steps_done <= last
 
     def most_splats(self, step: int) -> int:
-        """Some room is kept back for the fine detail that shows only later."""
+        """Return the limit after a step. Room is kept back for detail that shows only later."""
         opened = min(0.2 + 0.8 * step / (self.recipe.ramp * self.settings.steps), 1)
         return round(opened * self._budget)
 
@@ -147,7 +150,7 @@ class Schedule:
         plan["l1_weight"] = (1 - recipe.ssim_weight) / (3 * pixels)
         plan["ssim_weight"] = recipe.ssim_weight / (3 * pixels)
         plan["alpha_weight"] = recipe.alpha_weight / pixels
-        plan["background"] = recipe.background_range * self._backgrounds[first:end]
+        plan["background"] = self._backgrounds[first:end]
         plan["seed"] = self._seeds[first:end]
 
         steps = np.arange(first, end)

@@ -57,6 +57,7 @@ def train(
     By default: 30,000 steps, seed 0, photographs of at most 1,920 pixels a side, and a limit on
     splats that follows from their pixels. `hold_out` keeps every 8th view out of a scene that has
     no split of its own.
+
     With `resume`, the run in `output` goes on with its own settings. Ctrl-C saves a checkpoint
     before its `KeyboardInterrupt` is raised.
     """
@@ -87,7 +88,7 @@ def train(
         )
         start = time.perf_counter()
         with _deferred_interrupt() as interrupted:
-            run_to_end(trainer, interrupted, lambda: _save(checkpoint, trainer, source))
+            _run_to_end(trainer, interrupted, lambda: _save(checkpoint, trainer, source))
             seconds = time.perf_counter() - start
             if not trainer.finished:
                 raise KeyboardInterrupt
@@ -96,7 +97,7 @@ def train(
     return Result(folder / RESULT_NAME, trainer.step, trainer.model.count, seconds)
 
 
-def run_to_end(trainer: Trainer, interrupted: threading.Event, save: Callable[[], bool]) -> None:
+def _run_to_end(trainer: Trainer, interrupted: threading.Event, save: Callable[[], bool]) -> None:
     """Train until the last step or an interrupt. `save` tells whether it wrote a checkpoint."""
     saved_at, turn, loss = time.monotonic(), 1, None
     with progress("Training", trainer.schedule.settings.steps - trainer.step) as advance:

@@ -103,7 +103,7 @@ class Trainer:
             state = device.read(canvas.state)[0]
             plan = plan[state["steps"] :]
             if state["overflow"]:
-                self._record(room_for_pairs(int(state["pairs_needed"])))
+                self._record(room_for_pairs(int(state["pairs_needed"]), device))
         errors = device.read(canvas.errors).sum(axis=0, dtype=np.float64)
         self.loss = float(
             errors[:3].sum(axis=0) @ (last["l1_weight"], last["ssim_weight"])

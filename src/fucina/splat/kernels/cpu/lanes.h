@@ -43,6 +43,14 @@ INLINE uint32_t float_bits(float value) {
     return bits;
 }
 
+// Row by row is no order that a processor foresees. So the vectors of one group of splats each ask
+// for their share of the next group of an array of `rows` rows.
+INLINE void ask_for_next_group(const float *array, int first, int rows) {
+    const uintptr_t share = (uintptr_t)array + sizeof(float) * rows * (first + (uintptr_t)GROUP);
+    for (size_t offset = 0; offset < sizeof(real) * rows; offset += CACHE_LINE)
+        prefetch((const void *)(share + offset));
+}
+
 // 2^x within 3e-6 for x in [-126, 0]; elsewhere, anything.
 INLINE real power_of_two(real x) {
     const real shifted = x + 0x1.8p23f; // Its low bits are x, rounded.

@@ -47,6 +47,7 @@ INLINE whole truncated(real v) { return (int)v; }
 INLINE real to_real(whole v) { return v; }
 INLINE whole whole_where(mask condition, whole v) { return condition ? v : 0; }
 INLINE int add_up(whole v) { return v; }
+INLINE void ask_for_next_group(const float *, int, int) {}
 INLINE uint32_t float_bits(float value) { return __float_as_uint(value); }
 
 // Returns the sum of the values of the threads before this one, and that of the whole block.

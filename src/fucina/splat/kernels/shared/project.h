@@ -22,6 +22,7 @@ INLINE Vec3 colour_towards(const float *place, Vec3 direction) {
 INLINE void run_item(const Operands *op, int first) {
     const float *place = op->parameters + place_of(first, PARAMETER_ROWS);
     const Gaussian g = load_gaussian(place);
+    ask_for_next_group(op->parameters, first, PARAMETER_ROWS);
     const Projection p = project_gaussian(&g, op->step);
     Vec3 colour = {0};
     if (in_any_lane(p.visible))

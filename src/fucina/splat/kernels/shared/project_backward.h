@@ -55,6 +55,7 @@ INLINE Vec3 colour_backward(const Operands *op, const Step *step, int first, Sig
 #if FUSED_ADAM
     // In any direction, the squares of the harmonics add up to HARMONICS * SH_0^2.
     float *moments = op->moments + place_of(first, MOMENT_ROWS);
+    ask_for_next_group(op->moments, first, MOMENT_ROWS);
     const real gain =
         adam_sh_gain(moments, step, HARMONICS * SH_0 * SH_0 * dot(by_colour, by_colour));
 #endif
@@ -156,6 +157,7 @@ INLINE void run_item(const Operands *op, int first) {
     const int64_t place = place_of(first, PARAMETER_ROWS);
     const Gaussian g = load_gaussian(op->parameters + place);
     const LaneSums sums = take_sums(op, first);
+    ask_for_next_group(op->parameters, first, PARAMETER_ROWS);
     const Projection p = project_gaussian(&g, step);
 
     real gradients[SH];

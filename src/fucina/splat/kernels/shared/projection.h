@@ -20,7 +20,7 @@ typedef struct {
     real x, y;                 // The centre in pixels.
     Vec3 to_x, to_y;           // The Jacobian's rows, in world coordinates.
     Vec3 spread_x, spread_y;   // How far each axis of the splat reaches on the screen.
-    real variance_x;           //
+    real variance_x;           // The dilation is in both variances.
     real slope, variance_line; // The variance of y - slope * x.
     real log_opacity;
     real half_width, half_height; // Of the region where alpha counts.
