@@ -22,7 +22,8 @@ from fucina.progress import log
 
 if TYPE_CHECKING:
     from fucina.llm.runtime.generation import Generation
-    from fucina.llm.runtime.model import Model, Prompt
+    from fucina.llm.runtime.model import Model
+    from fucina.llm.runtime.prompts import Prompt
 
 MAX_PROMPT_BYTES = 32 * 2**20
 

@@ -11,7 +11,7 @@ from fucina.progress import progress
 Turn = Callable[[], AbstractContextManager[Engine]]
 """Lends the engine for one step, so that other threads get theirs in between."""
 
-_LONG_PROMPT = 1024  # Tokens. A longer prompt gets a progress bar.
+_LONG_TEXT = 1024  # tokens
 
 
 def decode(
@@ -47,10 +47,16 @@ def decode(
             yield
 
 
+def reading_bar(tokens: int) -> AbstractContextManager[Callable[[int], None]]:
+    """Give a function that advances a progress bar, which only a long text gets."""
+    if tokens > _LONG_TEXT:
+        return progress("Reading the prompt", tokens)
+    return nullcontext(lambda count: None)
+
+
 def _read_prompt(turn: Turn, reply: Reply, sequence: Sequence) -> None:
     reply.start()
-    long = len(reply.prompt) > _LONG_PROMPT
-    with progress("Reading the prompt", len(reply.prompt)) if long else nullcontext() as advance:
+    with reading_bar(len(reply.prompt)) as advance:
         while (first := sequence.length) < len(reply.prompt):
             with turn() as engine:
                 tokens = reply.prompt[first : first + engine.max_tokens]
@@ -58,6 +64,5 @@ def _read_prompt(turn: Turn, reply: Reply, sequence: Sequence) -> None:
                 drawn = engine.step(
                     [Chunk(sequence, tokens, [reply.sampler.draw()] if ends else [])]
                 )
-            if advance:
-                advance(len(tokens))
+            advance(len(tokens))
     reply.take(drawn[0])

@@ -10,19 +10,15 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from fucina.errors import CapacityError, InputError
+from fucina.errors import InputError
 from fucina.llm.gguf import Metadata
 from fucina.llm.runtime import pages
-from fucina.llm.runtime.decoding import decode
+from fucina.llm.runtime.decoding import decode, reading_bar
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.generation import Generation, Reply, Stream
+from fucina.llm.runtime.prompts import Prompt, checked_ids, encode, is_text, require_room
 from fucina.llm.runtime.sampling import GREEDY, Sampler, Sampling, model_defaults
 from fucina.llm.text import TextStream, Tokenizer
-
-Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
-"""Raw text, token ids, or chat messages."""
-
-_TEXT_PART = 2**19  # characters
 
 
 class Options(TypedDict, total=False):
@@ -61,15 +57,16 @@ class Model:
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
         """Return, for each token, the scores of the next: `[len(token_ids), vocabulary_size]`."""
-        ids = self._checked_ids(token_ids)
-        self._require_room(len(ids), reply=False)
+        ids = checked_ids(token_ids, self.vocabulary_size)
+        require_room(len(ids), self.context, reply=False)
         logits = np.empty((len(ids), self.vocabulary_size), np.float32)
-        with self._sequence() as sequence:
+        with self._sequence() as sequence, reading_bar(len(ids)) as advance:
             while (first := sequence.length) < len(ids):
                 with self._turn() as engine:
                     tokens = ids[first : first + engine.max_outputs]
                     engine.step([Chunk(sequence, tokens, [GREEDY] * len(tokens))])
                     logits[first : sequence.length] = engine.logits()
+                advance(len(tokens))
         return logits
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
@@ -85,9 +82,8 @@ class Model:
         replies = [self._reply(prompt, options) for prompt in prompts]
         with self._turn() as engine:
             most = min(engine.max_outputs, engine.pages.slots)
-            groups = pages.fitting_groups(
-                [len(r.prompt) + r.left for r in replies], engine.pages.pages, most
-            )
+            lengths = [len(reply.prompt) + reply.left for reply in replies]
+            groups = pages.fitting_groups(lengths, engine.pages.pages, most)
         for group in groups:
             for _ in self._decode(replies[group]):
                 pass
@@ -128,12 +124,15 @@ class Model:
             raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
         stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
         sampling = Sampling(**model_defaults(self._metadata) | chosen)
-        self._checked_ids(sampling.logit_bias)
+        checked_ids(sampling.logit_bias, self.vocabulary_size)
 
-        ids = self._encode(prompt)
+        if is_text(prompt):
+            ids = encode(prompt, self.tokenizer, self.context)
+        else:
+            ids = checked_ids(prompt, self.vocabulary_size)
         if not ids:
             raise InputError("The prompt is empty, and this model starts a text with no token.")
-        self._require_room(len(ids), reply=True)
+        require_room(len(ids), self.context, reply=True)
         tokenizer = self._tokenizer_if_any or (self.tokenizer if stop else None)
         text = TextStream(tokenizer, stop, ids) if tokenizer else None
         stop_ids = () if ignore_eos or tokenizer is None else tokenizer.stop_ids
@@ -163,48 +162,3 @@ class Model:
         finally:
             with self._lock:
                 book.close(sequence)
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            self._refuse_vast_text(prompt)
-            return self.tokenizer.encode(prompt, add_special_tokens=True)
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            for message in prompt:
-                if isinstance(message, Mapping) and isinstance(text := message.get("content"), str):
-                    self._refuse_vast_text(text)
-            return self.tokenizer.encode_chat(prompt)  # type: ignore[arg-type]
-        if isinstance(prompt, Mapping):
-            raise InputError("Chat messages come as a list, even where there is only one.")
-        return self._checked_ids(prompt)
-
-    def _refuse_vast_text(self, text: str) -> None:
-        """Encoding takes 100 times a text's size in memory, so a vast one is tried in parts."""
-        tokens = 0
-        for start in range(0, len(text) - _TEXT_PART, _TEXT_PART):
-            tokens += len(self.tokenizer.encode(text[start : start + _TEXT_PART]))
-            if tokens > 2 * self.context:  # The cuts add a token or two each.
-                raise CapacityError(
-                    f"The prompt has about {tokens:,} tokens in the first {start + _TEXT_PART:,} "
-                    f"of its {len(text):,} characters, and the context holds {self.context:,}."
-                )
-
-    def _checked_ids(self, token_ids: Iterable[Any]) -> list[int]:
-        plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
-            raise InputError(f"Expected a list of token ids, not {reprlib.repr(token_ids)}.")
-        ids = list(plain)
-        for token in ids:
-            if not (isinstance(token, int | np.integer) and 0 <= token < self.vocabulary_size):
-                raise InputError(
-                    f"{reprlib.repr(token)} is not a token id of this model, whose ids run from 0 "
-                    f"to {self.vocabulary_size - 1:,}."
-                )
-        return [int(token) for token in ids]
-
-    def _require_room(self, tokens: int, reply: bool) -> None:
-        if tokens + reply > self.context:
-            raise CapacityError(
-                f"The prompt has {tokens:,} tokens, and the context holds {self.context:,}"
-                f"{', the reply included' if reply else ''}. Shorten the prompt, or load the "
-                "model with a larger context if it allows one."
-            )
