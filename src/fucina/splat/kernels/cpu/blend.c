@@ -15,8 +15,9 @@ enum { BATCH = 32 };
 
 typedef struct {
     int left, top, rows;
-    RowSet open; // The rows in which some pixel has not ended.
-    real x;      // Of the pixels' centres.
+    RowSet open;          // The rows in which some pixel has not ended.
+    real x;               // Of the pixels' centres.
+    float y[TILE_HEIGHT]; // Loading one as a vector costs less than converting the row's number.
     real transmittance[TILE_HEIGHT];
 } Strip;
 
@@ -35,8 +36,10 @@ INLINE void open_strip(Strip *strip, const Step *step, int tile, int offset) {
     strip->rows = MIN(TILE_HEIGHT, step->height - strip->top);
     strip->open = strip->left < step->width ? rows_before(strip->rows) : 0;
     strip->x = to_f32(lane_indices() + strip->left) + 0.5f;
-    for (int row = 0; row < strip->rows; row++)
+    for (int row = 0; row < strip->rows; row++) {
+        strip->y[row] = strip->top + row + 0.5f;
         strip->transmittance[row] = where(count_from(strip->left) < step->width, uniform(1));
+    }
 }
 
 // Lists the visits of up to BATCH pairs, with a pair in each lane. No branch depends on a
@@ -82,21 +85,14 @@ INLINE void close_ended_rows(Strip *strip, const Visit *visits, int count) {
     strip->open &= ~ended;
 }
 
-// Row centres, for loading as a vector: converting the row's number would cost more.
-INLINE void list_centres(const Strip *strip, float centres[TILE_HEIGHT]) {
-    for (int row = 0; row < strip->rows; row++)
-        centres[row] = strip->top + row + 0.5f;
-}
-
 // A pass of its own: with blending in the same loop, the chain of dependent operations is longer
 // than the processor can look ahead.
-INLINE void list_alphas(const Strip *strip, const float *centres, const Visit *visits, int count,
-                        real *alphas) {
+INLINE void list_alphas(const Strip *strip, const Visit *visits, int count, real *alphas) {
     for (int i = 0; i < count; i++) {
         const Footprint f = *visits[i].footprint;
         const Column column = column_of(&f, strip->x);
         for (RowSet rows = visits[i].rows; rows; rows &= rows - 1)
-            *alphas++ = alpha_at(&f, &column, centres[__builtin_ctzll(rows)] - column.line);
+            *alphas++ = alpha_at(&f, &column, strip->y[__builtin_ctzll(rows)] - column.line);
     }
 }
 
@@ -108,13 +104,12 @@ INLINE int tile_count(const Step *step) {
 
 static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
     real rgba[TILE_HEIGHT][4] = {0};
-    float centres[TILE_HEIGHT];
-    list_centres(strip, centres);
+
     for (; first < end && strip->open; first += BATCH) {
         Visit visits[BATCH];
         real alphas[BATCH * TILE_HEIGHT], *alpha = alphas;
         const int count = plan_visits(op, strip, first, end, visits);
-        list_alphas(strip, centres, visits, count, alphas);
+        list_alphas(strip, visits, count, alphas);
         for (int i = 0; i < count; i++) {
             const Footprint f = *visits[i].footprint;
             for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
@@ -163,8 +158,7 @@ INLINE void add_across_lanes(Sums *sums, const real totals[SUM_FIELDS]) {
 INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bool scores) {
     const float width = op->step->width, height = op->step->height;
     PixelGradient pixels[TILE_HEIGHT];
-    float centres[TILE_HEIGHT];
-    list_centres(strip, centres);
+
     for (int row = 0; row < strip->rows; row++) {
         const int64_t pixel = (strip->top + row) * op->pitch + strip->left;
         pixels[row] = load_gradient(op->image + pixel, op->image_gradient + pixel,
@@ -174,7 +168,7 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
         Visit visits[BATCH];
         real alphas[BATCH * TILE_HEIGHT], *alpha = alphas;
         const int count = plan_visits(op, strip, first, end, visits);
-        list_alphas(strip, centres, visits, count, alphas);
+        list_alphas(strip, visits, count, alphas);
         for (int i = 0; i < count; i++) {
             const Footprint f = *visits[i].footprint;
             const Column column = column_of(&f, strip->x);
@@ -182,7 +176,7 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
             ColumnSums sums = {0};
             for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
                 const int row = __builtin_ctzll(rows);
-                const real dl = centres[row] - column.line;
+                const real dl = strip->y[row] - column.line;
                 const Hit hit = hit_pixel(*alpha++, strip->transmittance + row);
                 const real by_power = hit_backward(&f, hit, pixels + row);
                 add_pixel(&sums, dl, hit.weight, by_power, pixels[row].by_rgba);
