@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,8 @@ from fucina.llm.bench import shapes
 from fucina.llm.families import trace_graph
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels import reference
+from fucina.llm.runtime.engine import Chunk
+from fucina.llm.runtime.memory import Limits
 
 
 @pytest.mark.parametrize(("name", "gigabytes"), [("1.7b", 1.05), ("8b", 4.91), ("30b-a3b", 18.55)])
@@ -21,5 +25,33 @@ def test_random_weights_are_centred_and_keep_activations_near_one(weight_format)
     low, high = shapes._bounds(weight_format, 1024)
     noise = np.random.default_rng(0).integers(0, 256, low.shape, np.uint8)
     values = reference.weight_values(weight_format, low ^ (noise & (low ^ high))) * 1024**0.5
-    assert abs(values.mean()) < 0.15
+    assert abs(values.mean()) < 0.03
     assert 0.5 < values.std() < 1.5
+
+
+@pytest.mark.parametrize(
+    "smaller",
+    [
+        {"width": 256, "heads": (2, 1, 128), "hidden": 32},
+        pytest.param({"hidden": 256}, marks=pytest.mark.slow),
+    ],
+    ids=["narrow", "full-width"],
+)
+def test_random_weights_spread_tokens_over_all_experts_in_every_layer(cpu, smaller):
+    shape = replace(shapes.SHAPES["30b-a3b"], vocabulary=8192, **smaller)
+    quant = "Q4_0" if shape.hidden % 256 else "Q4_K_M"
+    engine = shapes.random_engine(shape, quant, cpu, Limits(context=512))
+    engine.step([Chunk(engine.pages.open(), list(range(512)))])
+    loads = []
+    for launch in engine.last_program.launches:
+        cpu.run(launch)
+        if launch.kernel.name == "route":
+            chosen = np.argsort(-cpu.read(launch.buffers["scores"]))[:, :8]
+            loads.append(np.bincount(chosen.ravel(), minlength=128))
+    busiest = np.sort(loads)[:, -8:].sum(axis=1) / (512 * 8)
+    print(
+        f"Fewest experts used: {np.count_nonzero(loads, axis=1).min()}; top 8: {busiest.max():.0%}"
+    )
+    assert len(loads) == 48
+    assert np.count_nonzero(loads, axis=1).min() >= 126
+    assert busiest.max() < 0.2

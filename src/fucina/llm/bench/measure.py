@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
+from fucina.device.buffer import ceil_div
 from fucina.errors import InputError
 from fucina.llm.compiler.graph import Matrix
 from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage
@@ -15,6 +16,7 @@ from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model, Options
 from fucina.llm.runtime.placement import weights_of
 
+_SIZES = ("ROWS", "ROWS0", "COLUMNS")  # The constants that tell one product from another.
 _OPTIONS = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
 
 
@@ -31,8 +33,10 @@ class Workload:
     deterministic: bool = False
 
     def limits(self) -> Limits:
-        context = max(self.prompt, max(self.depth, 1) + self.decode) + 1
-        return Limits(context, self.kv, sequences=self.batch, contexts=self.batch)
+        decoded = max(self.depth, 1) + self.decode + 1
+        context = max(self.prompt + 1, decoded)
+        contexts = ceil_div(self.batch * ceil_div(decoded, PAGE), ceil_div(context, PAGE))
+        return Limits(context, self.kv, sequences=self.batch, contexts=contexts)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ def _kernel_times(engine: Engine) -> list[KernelTime]:
     times = defaultdict(list)
     for launch, seconds in zip(program.launches, program.time_launches(), strict=True):
         constants = launch.kernel.constants
-        shape = "x".join(str(constants[name]) for name in ("ROWS", "COLUMNS") if name in constants)
+        shape = "x".join(str(constants[name]) for name in _SIZES if name in constants)
         times[f"{launch.kernel.name} {shape}".strip()].append(seconds)
     totals = [KernelTime(name, len(each), sum(each)) for name, each in times.items()]
     return sorted(totals, key=lambda total: -total.seconds)

@@ -12,6 +12,7 @@ from fucina.llm.families import trace_graph
 from fucina.llm.formats import F32, FORMATS, Q4_K, Q5_K, Q6_K, Format
 from fucina.llm.kernels import backend_for
 from fucina.llm.kernels.backend import PACK_ROWS
+from fucina.llm.kernels.blocks import CODINGS
 from fucina.llm.kernels.operations import Randomise
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
@@ -56,6 +57,10 @@ SHAPES = {
     "30b-a3b": Shape("Qwen3-30B-A3B", 48, 2048, (32, 4, 128), 768, 151936, experts=(128, 8)),
 }
 _MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K}
+
+# Random attention adds much the same mean to every token. At full strength that soon outweighs what
+# tells tokens apart, and they all choose the same few experts.
+_ROUTED_ATTENTION_GAIN = 1 / 16
 
 # The float16 fields of a block, by offset, for weights with a mean of 0 and a spread of about 1.
 _SCALES = {
@@ -104,10 +109,12 @@ def _random_weights(placement: Placement) -> Buffer:
     backend, device = placement.backend, placement.backend.device
     weights = device.allocate((placement.size,), np.uint8)
     patterns: dict[tuple[Format, int], tuple[Buffer, Buffer]] = {}
+    routed = any(isinstance(weight, Matrix) and weight.experts for weight in placement.spans)
     launches = []
     for seed, (weight, span) in enumerate(placement.spans.items()):
         if not isinstance(weight, Matrix):
-            device.write(placement.vector(weights, weight), np.ones(weight.size, np.float32))
+            gain = _ROUTED_ATTENTION_GAIN if routed and ".attn_norm." in weight.tensor else 1
+            device.write(placement.vector(weights, weight), np.full(weight.size, gain, np.float32))
             continue
         key = weight_format, _ = placement.formats[weight.tensor], weight.columns
         if key not in patterns:
@@ -128,7 +135,10 @@ def _bounds(weight_format: Format, columns: int) -> Array:
     if weight_format.quantised:
         block[1] = 0xFF
         for offset, scale in _SCALES[weight_format.name].items():
-            block[:, offset : offset + 2] = np.array([scale * size], np.float16).view(np.uint8)
+            # Codes without a minimum lean to the negative side; a random sign evens that out.
+            other = scale if CODINGS[weight_format.name].has_minimum else -scale
+            halves = np.array([[scale * size], [other * size]], np.float16)
+            block[:, offset : offset + 2] = halves.view(np.uint8)
     else:  # Sign and fraction are free. BF16 is the upper half of a float32.
         dtype = np.float16 if weight_format.name == "F16" else np.float32
         extremes = np.array([[size / 2], [np.nextafter(dtype(-size), dtype(0))]], dtype)
