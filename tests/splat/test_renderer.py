@@ -40,7 +40,7 @@ def test_rasterize_takes_any_degree_and_frames_are_independent(harmonics):
     given = arguments()
     given["sh"] = given["sh"][:, :harmonics].astype(np.float64)
     frame = fucina.splat.rasterize(**given)
-    fucina.splat.rasterize(**arguments(width=9))
+    fucina.splat.rasterize(**arguments(width=np.int64(9), height=np.int32(8)))
     truth = reference.Picture(layout.to_table(Splats(*(given[name] for name in NAMES))), CAMERA)
     assert frame.image.dtype == np.float32
     np.testing.assert_allclose(frame.image, truth.image, atol=1e-4)

@@ -113,13 +113,25 @@ def test_a_cut_off_or_absurd_colmap_file_is_named(tmp_path, stem):
             load_scene(tmp_path)
 
 
+def test_a_text_model_without_its_keypoint_lines_is_refused(tmp_path):
+    write_colmap(tmp_path, ".txt")
+    file = tmp_path / "sparse" / "0" / "images.txt"
+    file.write_bytes(b"\n".join(line for line in file.read_bytes().splitlines() if b".png" in line))
+    with pytest.raises(FormatError, match="no line of keypoints"):
+        load_scene(tmp_path)
+
+
 def test_distortion_is_refused_by_name_unless_it_is_zero(tmp_path):
     write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0))})
     assert intrinsics(load_scene(tmp_path).views("train")[1]) == (60, 60, 20, 15, 40, 30)
     write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0.1))})
     with pytest.raises(UnsupportedError, match=r"SIMPLE_RADIAL.*image_undistorter"):
         load_scene(tmp_path)
-    for settings in ({"k1": 0.1}, {"camera_model": "OPENCV_FISHEYE"}):
+    for settings in (
+        {"k1": 0.1},
+        {"distortion_params": [0, 0.3]},
+        {"camera_model": "OPENCV_FISHEYE"},
+    ):
         write_transforms(tmp_path, **settings)
         with pytest.raises(UnsupportedError, match="OPENCV"):
             load_scene(tmp_path)

@@ -99,7 +99,10 @@ def eval_command(
     from fucina.splat.evaluation import evaluate
     from fucina.splat.scenes import load_scene
 
-    views = load_scene(scene, max_resolution, hold_out=True).views(split)
+    loaded = load_scene(scene, max_resolution, hold_out=True)
+    views = loaded.views(split)
+    if loaded.held_out:
+        log.info("The scene has no split: test is every 8th view, unseen only after train --eval.")
     with open_device(device, threads) as opened:
         scores = evaluate(opened, load(splats), views, background)
     log.info(

@@ -31,6 +31,8 @@ class Camera:
                     f"An image's sides must be whole numbers from 1 to {MAX_SIDE:,}, "
                     f"not {self.width!r} and {self.height!r}."
                 )
+        object.__setattr__(self, "width", int(self.width))
+        object.__setattr__(self, "height", int(self.height))
         if not (0 < self.fx < math.inf and 0 < self.fy < math.inf):
             raise InputError(f"Focal lengths must be positive, not {self.fx} and {self.fy}.")
         if not (math.isfinite(self.cx) and math.isfinite(self.cy)):

@@ -1,13 +1,16 @@
 """The schedule, the start and refinement: the parts of training that need no device."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from PIL import Image
 
 from fucina.errors import InputError, NumericalError
 from fucina.splat.scenes import Points
 from fucina.splat.training.recipe import Recipe, Schedule, Settings
 from fucina.splat.training.refinement import Survey, choose_parents
-from fucina.splat.training.start import initial_splats
+from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkward_units
 from tests.splat.cases import make_camera
 
 RECIPE = Recipe()
@@ -87,6 +90,29 @@ def test_a_random_start_lies_within_the_silhouettes(scene):
     means = initial_splats(scene.views("train"), Points(), Settings(), RECIPE).means
     assert len(means) > 100
     assert np.quantile(np.linalg.norm(means, axis=1), 0.95) < 1.3  # The disc's radius is 1.15.
+
+
+def test_a_random_start_without_silhouettes_reaches_a_far_background(scene, tmp_path):
+    Image.new("RGB", (40, 40), "grey").save(tmp_path / "opaque.png")
+    views = [replace(view, path=tmp_path / "opaque.png") for view in scene.views("train")]
+    means = initial_splats(views, Points(), Settings(), RECIPE).means
+    near, far = np.quantile(np.linalg.norm(means, axis=1), (0.3, 0.97))
+    assert near < 2 < 20 < far
+    assert scene_size(100 * means, [view.camera for view in views]) == pytest.approx(2 * 3.7)
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "advice"), [(1000, 0, ""), (0.002, 0, "Scale"), (1, 4e6, "Move")]
+)
+def test_units_that_would_spoil_a_run_are_named(scene, caplog, scale, shift, advice):
+    cameras = []
+    for view in scene.views("train"):
+        pose = view.camera.world_to_camera.copy()
+        pose[:3, 3] = -pose[:3, :3] @ (scale * view.camera.eye + shift)
+        cameras.append(replace(view.camera, world_to_camera=pose))
+    warn_of_awkward_units(cameras)
+    assert len(caplog.records) == bool(advice)
+    assert advice in caplog.text
 
 
 def test_one_view_is_enough_to_start(scene):

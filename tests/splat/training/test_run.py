@@ -1,11 +1,13 @@
 import errno
 import json
+import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.errors import CapacityError, FormatError, InputError, StorageError, UnsupportedError
 from fucina.splat import load, train
 from fucina.splat.tracer import write_scene
 from fucina.splat.training import run
@@ -94,6 +96,14 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(
     resumed = train(small_scene, stopped, resume=True, device="cpu")
     assert caplog.text.count("No space left") > 1
     assert resumed.path.read_bytes() == finished.path.read_bytes()
+
+
+def test_a_disk_with_no_room_for_the_result_is_refused_before_training(
+    small_scene, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+    with pytest.raises(CapacityError, match=r"splats\.ply needs 99\.2 kB"):
+        train(small_scene, tmp_path, **SHORT)
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_training(small_scene, finished):

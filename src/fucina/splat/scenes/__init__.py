@@ -30,10 +30,10 @@ def load_scene(
         split: [_capped(view, max_resolution) for view in views]
         for split, views in scene.splits.items()
     }
-    if hold_out and set(splits) == {"train"}:
+    if held_out := hold_out and set(splits) == {"train"}:
         splits["test"] = splits["train"][::HOLD_OUT_EVERY]
         del splits["train"][::HOLD_OUT_EVERY]
-    return replace(scene, splits=splits)
+    return replace(scene, splits=splits, held_out=held_out)
 
 
 def _read(path: Path) -> Scene:

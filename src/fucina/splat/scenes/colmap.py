@@ -196,7 +196,9 @@ def _text_shots(lines: Iterator[str]) -> Iterator[Shot]:
     for line in filter(None, lines):
         _, qw, qx, qy, qz, x, y, z, lens_id, name = line.split(maxsplit=9)
         yield Shot(name, int(lens_id), [*map(float, (qw, qx, qy, qz, x, y, z))])
-        next(lines, None)  # Its keypoints, which may be an empty line.
+        keypoints = next(lines, "").split()  # Triples that end in a point's id; perhaps none.
+        if len(keypoints) % 3 or (keypoints and not keypoints[-1].lstrip("-").isdigit()):
+            raise ValueError(f"no line of keypoints follows the image {name!r}")
 
 
 def _text_points(lines: Iterator[str]) -> Iterator[Sequence[float]]:

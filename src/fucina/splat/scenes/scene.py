@@ -33,6 +33,8 @@ class Scene:
     path: Path
     splits: dict[str, list[View]]
     points: Points
+    held_out: bool = False
+    """Whether `test` was taken out of the training views, for want of a split."""
 
     def views(self, split: str) -> list[View]:
         if not self.splits.get(split):

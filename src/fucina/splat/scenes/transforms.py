@@ -96,7 +96,9 @@ def _require_pinhole(file: Path, settings: Mapping[str, Any]) -> None:
     model = settings.get(
         "camera_model", "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
     )
-    if model not in _PERSPECTIVE or any(_number(settings, name) for name in _DISTORTION):
+    listed = as_floats('"distortion_params"', settings.get("distortion_params") or 0)
+    named = [_number(settings, name) for name in _DISTORTION]
+    if model not in _PERSPECTIVE or any(named) or listed.any():
         raise UnsupportedError(
             f"{file} has a distorted camera ({model!r}), and only pinhole cameras are read. "
             "Undistort the images first."

@@ -21,10 +21,11 @@ from fucina.splat.scenes import MAX_RESOLUTION, View, load_scene
 from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
-from fucina.storage import workshop
+from fucina.storage import require_disk, workshop
 
 CHECKPOINT_NAME = "checkpoint.npz"
 CHECKPOINT_SECONDS = 60.0
+_PLY_BYTES_PER_SPLAT = 248
 _TURN_SECONDS = 0.25  # Between looks at the bar, the clock and Ctrl-C.
 
 
@@ -82,6 +83,7 @@ def train(
             opened, views, snapshot or Snapshot.at_start(views, loaded.points, settings)
         )
         del snapshot
+        require_disk(folder / RESULT_NAME, _PLY_BYTES_PER_SPLAT * _likely_splats(trainer, views))
         log.info(
             "Training on %d views, from step %d with %d splats.",
             *(len(views), trainer.step, trainer.model.count),
@@ -113,6 +115,13 @@ def _run_to_end(trainer: Trainer, interrupted: threading.Event, save: Callable[[
                 saved_at = time.monotonic()
     if not trainer.finished and save():
         log.info("Stopped at step %d. To go on, run the same command with --resume.", trainer.step)
+
+
+def _likely_splats(trainer: Trainer, views: Sequence[View]) -> int:
+    """A generous --max-splats says nothing of how many there will be."""
+    schedule = trainer.schedule
+    usual = schedule.recipe.budget(Settings(schedule.settings.steps), [v.camera for v in views])
+    return min(usual, schedule.settings.max_splats or usual)
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fucina.device.buffer import Array
+from fucina.progress import log
 from fucina.splat.camera import Camera
 from fucina.splat.scenes import Points, View
 from fucina.splat.splats import SH_0, Splats
@@ -30,7 +31,7 @@ def initial_splats(
     kept = random.permutation(usable)[: recipe.budget(settings, [view.camera for view in views])]
     kept = kept[_morton_order(points.positions[kept])]
     means = points.positions[kept]
-    size = scene_size(means)
+    size = _box_side(means)
     spacing = np.clip(_spacing(means), 1e-4 * size, 0.1 * size)
     return Splats(
         means,
@@ -41,7 +42,30 @@ def initial_splats(
     )
 
 
-def scene_size(means: Array) -> float:
+def scene_size(means: Array, cameras: Sequence[Camera]) -> float:
+    """Return the length that the means' rate is relative to. A far background does not set it."""
+    return min(_box_side(means), 2 * _subject_distance(cameras))
+
+
+def warn_of_awkward_units(cameras: Sequence[Camera]) -> None:
+    """The near plane is absolute, and splats are float32 in the scene's own coordinates."""
+    distance = _subject_distance(cameras)
+    offset = max(float(np.abs(camera.eye).max()) for camera in cameras)
+    if distance < 0.1:
+        log.warning(
+            "The cameras are %.2g units from their subject, and nothing nearer than 0.01 is drawn. "
+            "Scale the poses and points up.",
+            distance,
+        )
+    if offset > 1000 * distance:
+        log.warning(
+            "The cameras are %.2g units from the origin, too far for float32 to hold the scene's "
+            "detail. Move the poses and points to the origin.",
+            offset,
+        )
+
+
+def _box_side(means: Array) -> float:
     """Return the middle side of the box that holds all but the outer tenths of the centres."""
     low, high = np.percentile(means, (10, 90), axis=0)
     return float(np.median(high - low)) or 1.0
@@ -59,12 +83,14 @@ def _random_points(views: Sequence[View], count: int, random: np.random.Generato
     pictures = list(read_views(views, cameras))
     distance = _subject_distance(cameras)
     each = -(-count * _CANDIDATES_PER_SPLAT // len(views))
+    has_silhouettes = any((picture[..., 3] == 0).any() for picture in pictures)
     rays = [
-        _along_rays(*pair, each, distance, random) for pair in zip(cameras, pictures, strict=True)
+        _along_rays(camera, picture, each, distance, has_silhouettes, random)
+        for camera, picture in zip(cameras, pictures, strict=True)
     ]
     positions, colours = (np.concatenate(parts) for parts in zip(*rays, strict=True))
     kept = np.arange(len(positions))
-    if any((picture[..., 3] == 0).any() for picture in pictures):
+    if has_silhouettes:
         inside = _within_silhouettes(positions, cameras, pictures)
         kept = inside if len(inside) >= _LEAST_POINTS else kept
     kept = random.permutation(kept)[:count]
@@ -86,14 +112,22 @@ def _subject_distance(cameras: Sequence[Camera]) -> float:
 
 
 def _along_rays(
-    camera: Camera, picture: Array, count: int, distance: float, random: np.random.Generator
+    camera: Camera,
+    picture: Array,
+    count: int,
+    distance: float,
+    is_object: bool,
+    random: np.random.Generator,
 ) -> tuple[Array, Array]:
     shown = np.flatnonzero(picture[..., 3])
     pixels = random.choice(shown if len(shown) else picture[..., 3].size, count)
     rows, columns = np.divmod(pixels, camera.width)
     x = (columns + random.random(count) - camera.cx) / camera.fx
     y = (rows + random.random(count) - camera.cy) / camera.fy
-    depths = distance * random.uniform(0.4, 1.8, (count, 1))
+    if is_object:
+        depths = distance * random.uniform(0.4, 1.8, (count, 1))
+    else:  # The background may be at any distance, so spread them evenly in disparity.
+        depths = distance / random.uniform(0.03, 1.6, (count, 1))
     local = np.column_stack([x, y, np.ones(count)]) * depths
     positions = local @ np.linalg.inv(camera.world_to_camera[:3, :3]).T + camera.eye
     return positions, picture[rows, columns, :3] / 255

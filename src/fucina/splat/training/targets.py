@@ -34,6 +34,7 @@ class TargetPool:
     ) -> None:
         nbytes = nbytes or min(POOL_BYTES, device.free_bytes() // 4)
         self.slots = int(np.clip(nbytes // np.prod(planes), 1, len(views)))
+        self.holds_all = self.slots == len(views)
         self.buffer = device.allocate((self.slots, *planes), np.uint8)
         self._device, self._views = device, views
         self._shrink = 1

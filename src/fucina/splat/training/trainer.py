@@ -14,7 +14,7 @@ from fucina.splat.scenes import Points, View
 from fucina.splat.training.model import Model, Tables
 from fucina.splat.training.recipe import Recipe, Schedule, Settings
 from fucina.splat.training.refinement import choose_parents
-from fucina.splat.training.start import initial_splats, scene_size
+from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkward_units
 from fucina.splat.training.targets import TargetPool
 
 _PLANNED_STEPS = 256
@@ -35,8 +35,10 @@ class Snapshot:
         cls, views: Sequence[View], points: Points, settings: Settings, recipe: Recipe | None = None
     ) -> "Snapshot":
         recipe = recipe or Recipe()
+        cameras = [view.camera for view in views]
+        warn_of_awkward_units(cameras)
         splats = initial_splats(views, points, settings, recipe)
-        return cls(settings, recipe, scene_size(splats.means), 0, Tables.untrained(splats))
+        return cls(settings, recipe, scene_size(splats.means, cameras), 0, Tables.untrained(splats))
 
 
 class Trainer:
@@ -79,7 +81,7 @@ class Trainer:
         """Take so many steps, or those that are left. How a run is cut up changes nothing."""
         end = min(self.step + steps, self.schedule.settings.steps)
         slots = self._targets.slots
-        most = _PLANNED_STEPS if slots > self.schedule.views.max() else min(slots, _PLANNED_STEPS)
+        most = _PLANNED_STEPS if self._targets.holds_all else min(slots, _PLANNED_STEPS)
         while self.step < end:
             stop = min(end, self.schedule.next_stop(self.step), self.step + most)
             plan = self.schedule.plan(self.step, stop)
