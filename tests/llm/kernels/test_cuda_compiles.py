@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fucina.device import cache
-from fucina.device.kernel import Kernel
+from fucina.evidence import limits
 from fucina.llm.compiler.graph import Heads
-from fucina.llm.formats import BF16, F32, Q4_1, Q4_K, Q5_K, Q6_K, Q8_0
+from fucina.llm.formats import BF16, F16, Q4_1, Q4_K, Q5_K, Q6_K, Q8_0
 from fucina.llm.kernels import cuda as cuda_kernels
 from fucina.llm.kernels import operations as ops
 from tests.llm.kernels.rig import Rig, Sequences
@@ -32,26 +32,28 @@ def operations(rig):
     yield ops.Lookup(many.batch, affines[0].weights, 1.0, rig.weights(Q4_1, 9, 256)[0], x)
     yield ops.Turns(many.batch, rig.allocate((32,), "f8"), turns)
     yield ops.ProjectQkv(one.batch, x[:1], norm, *affines, turns[:1], pool("f2"), out[:1])
-    yield ops.ProjectQkv(many.batch, x, norm, *affines, turns, pool("u1"), out, (head_norm,) * 2)
+    alike = *affines[:2], affines[1]  # One format compiles in half the time.
+    yield ops.ProjectQkv(many.batch, x, norm, *alike, turns, pool("u1"), out, (head_norm,) * 2)
     yield ops.Attend(one.batch, x[:1], pool("u1"), 0.1, 0, out[:1])
     yield ops.Attend(many.batch, x, pool("f2"), 0.1, 0, out)
     yield ops.Attend(many.batch, x, pool("f4"), 0.1, 0, out)
-    router = rig.weights(F32, 4, 256)[0]
+    router = rig.weights(F16, 4, 256)[0]
     yield ops.MixExperts(rig.count(8), x[:8], norm, router, *networks, 2, "silu", 1.0)
     tables = ((1,), ops.SAMPLING), ((1,), ops.ADJUSTMENT), ((1, 8), "u4"), ((1,), "i4")
     yield ops.Sample(rig.count(1), x[:1], *(rig.allocate(*table) for table in tables))
     yield ops.Randomise(*(rig.allocate((4,), "u4") for _ in "pf"), 0, rig.allocate((8,), "u4"))
 
 
-def kernels_for(capability) -> list[Kernel]:
+def kernels_for(capability):
     rig = Rig(SimulatedCuda(hopper=capability == (9, 0)))
-    return [
-        launch.kernel for op in operations(rig) for launch in rig.backend.lower(op, rig.allocate)
-    ]
+    launches = [launch for op in operations(rig) for launch in rig.backend.lower(op, rig.allocate)]
+    words, sums = rig.allocate((1, limits.ROW), np.uint32), rig.allocate((1,), np.uint32)
+    return [launch.kernel for launch in (*launches, limits.sum_rows(rig.device, words, sums))]
 
 
 def test_the_operations_here_reach_every_kernel():
-    sources = Path(cuda_kernels.__file__).parent.glob("*.cu")
+    folders = [Path(module.__file__).parent for module in (cuda_kernels, limits)]
+    sources = [source for folder in folders for source in folder.rglob("*.cu")]
     defined = sum(source.read_text().count("KERNEL void") for source in sources)
     assert len({kernel.name for kernel in kernels_for((8, 0))}) == defined
 

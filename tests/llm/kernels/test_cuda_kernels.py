@@ -4,11 +4,22 @@ import numpy as np
 import pytest
 
 from fucina.errors import UnsupportedError
+from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import Heads
 from fucina.llm.formats import F16, F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 from fucina.llm.kernels import reference
-from fucina.llm.kernels.operations import PAGE, Attend, KvLayer, MixExperts, Product, ProjectQkv
-from tests.llm.kernels.rig import Rig, Sequences
+from fucina.llm.kernels.backend import PACK_ROWS
+from fucina.llm.kernels.operations import (
+    PAGE,
+    Affine,
+    Attend,
+    KvLayer,
+    MixExperts,
+    Product,
+    ProjectQkv,
+    Weights,
+)
+from tests.llm.kernels.rig import Rig, Sequences, random_blocks
 from tests.llm.kernels.test_attention import check_attention
 from tests.llm.kernels.test_sampling import sample
 from tests.simulator import SimulatedCuda
@@ -25,10 +36,31 @@ def device(request):
     return request.getfixturevalue(request.param)
 
 
+def weights_from_pieces(rig, weight_format, rows, columns, pieces):
+    """Return the bytes of `pieces` matrices, drawn from a few for speed, and their values."""
+    few = [random_blocks(rig.rng, weight_format, rows, columns) for _ in range(min(pieces, 7))]
+    packed = [rig.backend.pack(weight_format, blocks) for blocks in few]
+    values = [reference.weight_values(weight_format, blocks) for blocks in few]
+    picks = rig.rng.permutation(pieces) % len(few)
+    return rig.upload(np.concatenate([packed[i] for i in picks])), [values[i] for i in picks]
+
+
+def affine(rig, weight_format, rows, columns):
+    if rows % PACK_ROWS:
+        return rig.affine(weight_format, rows, columns)
+    data, values = weights_from_pieces(rig, weight_format, PACK_ROWS, columns, rows // PACK_ROWS)
+
+    def apply(h):
+        products = {key: h @ part.T for key, part in {id(part): part for part in values}.items()}
+        return np.hstack([products[id(part)] for part in values])
+
+    return Affine(Weights(data, weight_format, rows, columns)), apply
+
+
 def check_product(rig, weight_format, rows, columns, counts, gated=False):
     """One set of weights, for each count. A product is normed and gated, or else accumulates."""
-    up, apply_up = rig.affine(weight_format, rows, columns)
-    gate, apply_gate = rig.affine(weight_format, rows, columns) if gated else (None, None)
+    up, apply_up = affine(rig, weight_format, rows, columns)
+    gate, apply_gate = affine(rig, weight_format, rows, columns) if gated else (None, None)
     norm, normalise = rig.norm("rms", columns)
     for count in counts:
         x, residual = rig.normal(count, columns), rig.normal(count, rows)
@@ -46,9 +78,13 @@ def check_product(rig, weight_format, rows, columns, counts, gated=False):
 def check_experts(rig, formats, width, hidden, experts, used, counts):
     norm, normalise = rig.norm("rms", width)
     router, router_values = rig.weights(F32, experts, width)
-    shapes = (hidden, width), (hidden, width), (width, hidden)
-    parts = [rig.weights(f, *shape, experts) for f, shape in zip(formats, shapes, strict=True)]
-    weights, values = zip(*parts, strict=True)
+    weights, values = [], []
+    for weight_format, shape in zip(
+        formats, [(hidden, width)] * 2 + [(width, hidden)], strict=True
+    ):
+        data, matrices = weights_from_pieces(rig, weight_format, *shape, experts)
+        weights.append(Weights(data, weight_format, *shape, experts))
+        values.append(matrices)
     for count in counts:
         x = rig.normal(count, width) / 8
         buffer = rig.rows(x)
@@ -72,9 +108,11 @@ def test_products_of_long_rows(rig, weight_format, rows, columns, count, gated):
     check_product(rig, weight_format, rows, columns, [count], gated)
 
 
-def test_a_row_that_shared_memory_cannot_hold_is_refused(rig):
-    with pytest.raises(UnsupportedError, match="65,536 F16 weights are too long"):
-        check_product(rig, F16, 1, 65536, [1])
+def test_rows_too_long_for_shared_memory_are_refused_only_as_f32(rig):
+    check_product(rig, F16, 3, 49152, [1])
+    check_experts(rig, (F16, F16, F16), 32, 24576, 2, 2, [1])
+    with pytest.raises(UnsupportedError, match="49,152 F32 weights are too long"):
+        check_product(rig, F32, 1, 49152, [1])
 
 
 @pytest.mark.parametrize("count", [5, 70])
@@ -122,17 +160,53 @@ def test_sampling_past_the_shortlist_and_with_more_rows_than_blocks(rig, choices
         (Q4_K, 14336, 4096, True),
         (Q4_K, 4096, 14336, False),
         (Q6_K, 4096, 14336, False),
-        (Q8_0, 4096, 4096, False),
+        (Q4_K, 4096, 4096, False),
+        (Q4_K, 8192, 2048, True),
+        (Q6_K, 2048, 8192, False),
+        (Q8_0, 14336, 4096, True),
         (F16, 4096, 4096, True),
     ],
     ids=str,
 )
 def test_full_size_products(cuda, weight_format, rows, columns, gated):
-    check_product(Rig(cuda), weight_format, rows, columns, [1, 8, 16, 30, 64, 300], gated)
+    check_product(Rig(cuda), weight_format, rows, columns, [1, 8, 16, 30, 64, 1100], gated)
 
 
-def test_full_size_experts(cuda):
-    check_experts(Rig(cuda), (Q4_K, Q4_K, Q6_K), 2048, 768, 16, 8, [1, 8, 130])
+@pytest.mark.parametrize(("rows", "columns"), [(128256, 4096), (151936, 2048)])
+def test_full_size_heads(cuda, rows, columns):
+    rig = Rig(cuda)
+    (head, apply), (norm, normalise) = affine(rig, Q6_K, rows, columns), rig.norm("rms", columns)
+    x = rig.normal(64, columns)
+    for count in 1, 8, 64:
+        chosen, out = rig.rng.permutation(64)[:count].astype(np.int32), rig.output(count, rows)
+        rig.execute(Product(rig.count(count), rig.rows(x), head, out, norm, rows=rig.rows(chosen)))
+        rig.expect_rows(out, apply(normalise(x[chosen])))
+
+
+@pytest.mark.parametrize("chunks", [[(70, 1)], [(9, 1)] * 8, [(9, 1)] * 64, [(5, 1100)]], ids=len)
+def test_full_size_qkv(cuda, chunks):
+    rig, heads = Rig(cuda), Heads(32, 8, 128)
+    step, (norm, normalise) = Sequences(rig, chunks), rig.norm("rms", 4096)
+    parts = (Q4_K, 4096), (Q4_K, 1024), (Q6_K, 1024)
+    affines, maps = zip(*(affine(rig, *part, 4096) for part in parts), strict=True)
+    x, queries = rig.normal(step.count, 4096), rig.output(step.count, 4096)
+    turns = reference.turns(step.positions, rig.rng.random(64))
+    kv = step.upload_pool(step.empty_pool(heads), heads, np.float16)
+
+    inputs = rig.rows(x), norm, *affines, rig.rows(turns.astype(np.float32))
+    rig.execute(ProjectQkv(step.batch, *inputs, kv, queries))
+
+    q, k, v = (apply(normalise(x)).reshape(step.count, -1, 128) for apply in maps)
+    rig.expect_rows(queries, reference.rotate(q, turns).reshape(step.count, -1))
+    stored = step.read_pool(kv)[step.slots(step.sequences, step.positions)]
+    compare("pool", stored, np.stack([reference.rotate(k, turns), v], 1), rig.tolerance(kv.pool))
+
+
+@pytest.mark.parametrize(
+    ("experts", "counts"), [(128, [1, 8, 40]), (16, [130])], ids=["all", "crowded"]
+)
+def test_full_size_experts(cuda, experts, counts):
+    check_experts(Rig(cuda), (Q4_K, Q4_K, Q6_K), 2048, 768, experts, 8, counts)
 
 
 @pytest.mark.parametrize("chunks", [[(8192, 1)], [(500, 1)] * 40, [(1000, 130)]], ids=len)

@@ -64,8 +64,8 @@ def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind
     assert np.array_equal(engine.logits(), logits[-5:])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
+SIZES = [bucket // 2 + 1 for bucket in reversed(CudaBackend.buckets)]
+full_width = pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("llama", shape(2048, 32, 32, 64, 8192)),
@@ -87,14 +87,34 @@ def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind
     ],
     ids=["1.7b", "8b", "30b-a3b"],
 )
-def test_full_width_layers_agree_with_transformers_at_every_bucket(cuda, tmp_path, kind, settings):
-    sizes = [bucket // 2 + 1 for bucket in reversed(CudaBackend.buckets)]
-    tokens = text(sum(sizes))
-    expected = reference_logits(tiny_checkpoint(kind, tmp_path, **settings), tokens)
-    artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))
-    engine = start_engine(artifact, cuda, Limits())
-    sequence = engine.pages.open()
-    for size in sizes:
+
+
+def logits_at_every_bucket(device, path, limits):
+    """Yield each step's last positions, and their logits."""
+    engine = start_engine(read_gguf(path), device, limits)
+    sequence, tokens = engine.pages.open(), text(sum(SIZES))
+    for size in SIZES:
         outputs, end = min(size, engine.max_outputs), sequence.length + size
         engine.step([Chunk(sequence, tokens[end - size : end], [GREEDY] * outputs)])
-        assert mean_kl(expected[end - outputs : end], engine.logits()) < 1e-3, size
+        yield slice(end - outputs, end), engine.logits()
+
+
+@pytest.mark.slow
+@full_width
+def test_full_width_layers_agree_with_transformers(cuda, tmp_path, kind, settings):
+    expected = reference_logits(tiny_checkpoint(kind, tmp_path, **settings), text(sum(SIZES)))
+    path = compile_artifact(tmp_path, tmp_path / "model.gguf", "F16")
+    for positions, logits in logits_at_every_bucket(cuda, path, Limits()):
+        assert mean_kl(expected[positions], logits) < 1e-3, positions
+
+
+@pytest.mark.slow
+@full_width
+def test_full_width_quantised_layers_agree_with_float32(cuda, tmp_path, kind, settings):
+    tiny_checkpoint(kind, tmp_path, **settings)
+    path = compile_artifact(tmp_path, tmp_path / "model.gguf", "Q4_0")
+    same_weights = compile_artifact(path, tmp_path / "widened.gguf", "F32")
+    exact = logits_at_every_bucket(cuda, same_weights, Limits(kv="f32"))
+    quantised = logits_at_every_bucket(cuda, path, Limits())
+    for (positions, expected), (_, logits) in zip(exact, quantised, strict=True):
+        assert mean_kl(expected, logits) < 1e-3, positions

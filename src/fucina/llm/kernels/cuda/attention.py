@@ -73,9 +73,11 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
     block_heads = min(heads.query // heads.kv, 8)
     head_blocks = heads.kv * ceil_div(heads.query // heads.kv, block_heads)
     blocks = capacity * head_blocks
-    # One block a multiprocessor keeps enough loads in flight, and leaves the fewest to merge.
-    splits = context.gpu.multiprocessors // blocks
-    warps, splits = (8, 1) if context.deterministic else (8, splits) if splits else (4, 1)
+    warps, splits = 8, 1
+    if not context.deterministic:
+        # One block a multiprocessor keeps enough loads in flight, and leaves the fewest to merge.
+        warps = 8 if blocks <= context.gpu.multiprocessors else 4
+        splits = max(context.gpu.multiprocessors // blocks, 1)
     partial_bytes = (heads.size + 4) * 4
     return _bind(
         _ATTEND_TOKENS,

@@ -51,9 +51,11 @@ def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
     up = Product(op.count, op.x, Affine(op.up), hidden, op.norm, Affine(op.gate), op.activation)
     down = Product(op.count, hidden, Affine(op.down), op.x, scale=op.scale, accumulate=True)
 
+    jobs = [Job(part, used=op.used) for part in (up, down)]
     rarely_shared = capacity * op.used <= experts and not context.deterministic
-    if rarely_shared or F32 in (op.gate.format, op.up.format, op.down.format):
-        return [router, *(matvec(context, Job(part, used=op.used), scores) for part in (up, down))]
+    one_by_one = rarely_shared and all(job.matvec_tokens(context.gpu) for job in jobs)
+    if one_by_one or F32 in (op.gate.format, op.up.format, op.down.format):
+        return [router, *(matvec(context, job, scores) for job in jobs)]
     return [router, *_grouped_by_expert(context, op, scores, up, down)]
 
 

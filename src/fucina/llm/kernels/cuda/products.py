@@ -139,6 +139,17 @@ class Job:
     def input_rows_per_token(self) -> int:
         return 1 if self.product.gate else self.used
 
+    @property
+    def staged_bytes(self) -> int:
+        """The shared memory in which `matvec` keeps one token's input."""
+        as_bytes = any(weight_format.quantised for weight_format in self.formats)
+        strip_bytes = as_bytes * _STAGED_BYTES + (not self.quantised) * _STAGED_FLOATS
+        return self.strips * self.input_rows_per_token * strip_bytes
+
+    def matvec_tokens(self, gpu: Gpu) -> int:
+        """Return how many tokens a block of `matvec` has room for, which may be none."""
+        return min((gpu.shared_bytes - _STATIC_SHARED_BYTES) // self.staged_bytes, _MATVEC_TOKENS)
+
     def matmul_blocks(self, warps: int) -> int:
         """A warp takes two tiles, or one and its gate."""
         return self.blocks(warps if self.product.gate else 2 * warps)
@@ -151,7 +162,9 @@ class Job:
 
 def lower_product(context: Context, job: Job) -> list[Launch]:
     alone = job.out_rows == 1 and not context.deterministic
-    if alone or F32 in job.formats:  # Tensor cores would round F32.
+    if F32 in job.formats or (
+        alone and job.matvec_tokens(context.gpu)
+    ):  # `matmul` would round F32.
         return [matvec(context, job)]
     return matmul(context, job)
 
@@ -161,13 +174,11 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
     gpu, product = context.gpu, job.product
     stages_bytes = any(weight_format.quantised for weight_format in job.formats)
     stages_floats = not job.quantised
-    strips = job.strips * job.input_rows_per_token
-    token_bytes = strips * (stages_bytes * _STAGED_BYTES + stages_floats * _STAGED_FLOATS)
-    most_tokens = min((gpu.shared_bytes - _STATIC_SHARED_BYTES) // token_bytes, _MATVEC_TOKENS)
+    most_tokens = job.matvec_tokens(gpu)
     if not most_tokens:
         raise UnsupportedError(
             f"Rows of {job.columns * job.input_rows_per_token:,} {job.formats[0]} weights are too "
-            f"long for the shared memory of {gpu.name}. Use a quantised format, or `--device cpu`."
+            f"long for the shared memory of {gpu.name}. Use another format, or `--device cpu`."
         )
     tokens = 1 if job.experts else min(job.out_rows, most_tokens)
     token_blocks = ceil_div(job.out_rows, tokens)
@@ -175,7 +186,7 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
     # Sixteen warps fill a multiprocessor. As one block they stage the input only once, which pays
     # where each has two strips of a tile. Wide strips need twice the registers, so half the warps.
     wide = F32 in job.formats or (stages_floats and product.gate is not None)
-    threads = 512 if strips >= 32 and not wide else 256
+    threads = 512 if job.strips * job.input_rows_per_token >= 32 and not wide else 256
     blocks = 512 // threads * gpu.multiprocessors
     tiles = min(ceil_div(job.blocks(1) * token_blocks, blocks), job.blocks(1))
 
@@ -191,7 +202,7 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
         STAGES_BYTES=stages_bytes,
         STAGES_FLOATS=stages_floats,
     ).bind(
-        Grid((job.blocks(tiles), token_blocks), threads, tokens * token_bytes),
+        Grid((job.blocks(tiles), token_blocks), threads, tokens * job.staged_bytes),
         **arguments | inputs,
         scores=scores,
         tiles=tiles,
