@@ -117,4 +117,5 @@ def test_full_width_quantised_layers_agree_with_float32(cuda, tmp_path, kind, se
     exact = logits_at_every_bucket(cuda, same_weights, Limits(kv="f32"))
     quantised = logits_at_every_bucket(cuda, path, Limits())
     for (positions, expected), (_, logits) in zip(exact, quantised, strict=True):
+        assert expected.std() > 0.5
         assert mean_kl(expected, logits) < 1e-3, positions
