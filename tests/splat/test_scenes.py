@@ -181,6 +181,17 @@ def test_nerfstudios_lists_of_names_make_the_splits(tmp_path):
     assert stems == {"train": ["a", "c"], "test": ["b"]}
 
 
+def test_repeated_unmatched_and_absent_frames_are_named(tmp_path, caplog):
+    write_image(tmp_path / "a.png")
+    write_transforms(tmp_path, ["a.png", "./a.png"], test_filenames=["other.png"])
+    assert len(load_scene(tmp_path).views("train")) == 1
+    assert "1 frames repeat" in caplog.text
+    assert "1 of test_filenames match no frame" in caplog.text
+    write_transforms(tmp_path, [])
+    with pytest.raises(FormatError, match="list no images"):
+        load_scene(tmp_path)
+
+
 def test_missing_photographs_are_counted_in_one_warning(tmp_path, caplog):
     write_colmap(tmp_path, ".bin")
     for name in NAMES[1:]:

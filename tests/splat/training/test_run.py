@@ -22,13 +22,13 @@ def finished(small_scene, tmp_path_factory):
 
 
 @pytest.fixture
-def stopped(small_scene, tmp_path):
-    """The folder of a run in which Ctrl-C was pressed."""
+def stopped(small_scene, tmp_path, request):
+    """The folder of a run that Ctrl-C, or the signal given, stopped."""
     advance = Trainer.advance
 
     def press_after_a_while(trainer, steps):
         if trainer.step >= 30:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(getattr(request, "param", signal.SIGINT))
         advance(trainer, min(steps, 7))
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -51,8 +51,14 @@ def test_a_run_leaves_its_result_alone_and_keeps_it(small_scene, finished):
         train(small_scene, folder, resume=True)
 
 
-@pytest.mark.parametrize("settings", [SHORT, {"device": "cpu"}])
-def test_a_run_resumed_after_ctrl_c_writes_the_same_file(small_scene, finished, stopped, settings):
+@pytest.mark.parametrize(
+    ("stopped", "settings"),
+    [(signal.SIGINT, SHORT), (signal.SIGTERM, {"device": "cpu"})],
+    indirect=["stopped"],
+)
+def test_a_run_resumed_after_a_signal_writes_the_same_file(
+    small_scene, finished, stopped, settings
+):
     resumed = train(small_scene, stopped, resume=True, **settings)
     assert resumed.path.read_bytes() == finished.path.read_bytes()
 

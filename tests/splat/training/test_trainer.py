@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from fucina.device.cpu import CpuDevice
-from fucina.splat.evaluation import evaluate
+from fucina.splat.evaluation import evaluate, over_background, premultiply
+from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
@@ -107,6 +108,16 @@ def test_views_of_several_sizes_share_one_recorded_step(cpu, scene):
     trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(400, 1000)))
     finish(trainer)
     assert evaluate(cpu, trainer.model.splats(), views, "white").psnr > 25
+
+
+def test_an_opaque_scene_without_points_is_learnt(cpu, scene, tmp_path):
+    views = [replace(view, path=tmp_path / view.path.name) for view in scene.views("train")]
+    for view, original in zip(views, scene.views("train"), strict=True):
+        write_png(view.path, over_background(premultiply(read_pixels(original, 40, 40)), 0.4))
+    trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(400, 1000)))
+    finish(trainer)
+    for background in ("white", "black"):
+        assert evaluate(cpu, trainer.model.splats(), views, background).psnr > 21
 
 
 @pytest.mark.parametrize("limit", [1, 150, 230])

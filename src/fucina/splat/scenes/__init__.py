@@ -51,6 +51,8 @@ def _read(path: Path) -> Scene:
         )
     example = f", such as {finder.missing[0]}" if finder.missing else ""
     if not any(scene.splits.values()):
+        if not finder.missing:
+            raise FormatError(f"The camera poses in {path} list no images.")
         raise FormatError(f"{path} has no images: {len(finder.missing)} are missing{example}.")
     if finder.missing:
         log.warning("Skipped %d images that are missing%s.", len(finder.missing), example)

@@ -41,7 +41,7 @@ def read_transforms(path: Path, files: Mapping[str, Path], finder: PhotoFinder) 
     for split, file in files.items():
         document = _read_json(file)
         views = _read_views(file, document, finder)
-        listed = {name: _listed(document, name, views) for name in SPLITS}
+        listed = {name: _listed(file, document, name, views) for name in SPLITS}
         taken = {view for members in listed.values() for view in members}
         splits[split] = [view for view in views.values() if view not in taken]
         splits |= {name: members for name, members in listed.items() if members}
@@ -50,10 +50,14 @@ def read_transforms(path: Path, files: Mapping[str, Path], finder: PhotoFinder) 
     return Scene(path, splits, points)
 
 
-def _listed(document: dict[str, Any], split: str, views: dict[PurePath, View]) -> list[View]:
+def _listed(
+    file: Path, document: dict[str, Any], split: str, views: dict[PurePath, View]
+) -> list[View]:
     """Return the views that nerfstudio's `train_filenames` or a sibling of it names."""
     names = document.get(f"{split}_filenames")
     paths = [_as_path(name) for name in names] if isinstance(names, list) else []
+    if unmatched := sum(path not in views for path in paths):
+        log.warning("%s: %d of %s_filenames match no frame with an image.", file, unmatched, split)
     return [views[path] for path in paths if path in views]
 
 
@@ -87,6 +91,10 @@ def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> di
                 views[_as_path(name)] = photo.view(_camera(settings, photo))
         except InputError as error:
             raise FormatError(f"{file}, frame {name!r}: {error}") from error
+    if repeats := len(document["frames"]) - len(
+        {_as_path(f["file_path"]) for f in document["frames"]}
+    ):
+        log.warning("%s: %d frames repeat a file_path; the last of each is used.", file, repeats)
     if any(frame.get("mask_path") for frame in document["frames"]):
         log.warning("%s names masks, which are not used.", file)
     return views

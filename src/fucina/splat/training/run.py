@@ -59,8 +59,8 @@ def train(
     splats that follows from their pixels. `hold_out` keeps every 8th view out of a scene that has
     no split of its own.
 
-    With `resume`, the run in `output` goes on with its own settings. Ctrl-C saves a checkpoint
-    before its `KeyboardInterrupt` is raised.
+    With `resume`, the run in `output` goes on with its own settings. Ctrl-C or SIGTERM saves a
+    checkpoint, and then raises `KeyboardInterrupt`.
     """
     folder = Path(output)
     checkpoint = folder / CHECKPOINT_NAME
@@ -174,20 +174,31 @@ def _save(checkpoint: Path, trainer: Trainer, source: dict[str, Any]) -> bool:
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that a step is never left half done."""
+    """Ctrl-C and SIGTERM only set the event, so that a step is never left half done.
+
+    A second one acts at once. A program's own handlers are left alone.
+    """
     interrupted = threading.Event()
-    usual = signal.default_int_handler
     on_main = threading.current_thread() is threading.main_thread()
-    if not on_main or signal.getsignal(signal.SIGINT) is not usual:
-        yield interrupted
-        return
+    defaults: dict[int, Any] = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+    }
+    usual = {
+        n: action for n, action in defaults.items() if on_main and signal.getsignal(n) is action
+    }
+
+    def restore() -> None:
+        for number, action in usual.items():
+            signal.signal(number, action)
 
     def note(*_: object) -> None:
         interrupted.set()
-        signal.signal(signal.SIGINT, usual)
+        restore()
 
-    signal.signal(signal.SIGINT, note)
+    for number in usual:
+        signal.signal(number, note)
     try:
         yield interrupted
     finally:
-        signal.signal(signal.SIGINT, usual)
+        restore()
