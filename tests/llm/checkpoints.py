@@ -70,15 +70,20 @@ _CONFIGS = {
 KINDS = tuple(_CONFIGS)
 
 
-def tiny_checkpoint(kind, folder, **config_overrides):
-    """Save a float32 model of one of `KINDS` in `folder`, with a tokenizer, and return it."""
+def tiny_checkpoint(kind, folder, stored=torch.float32, **config_overrides):
+    """Save a float32 model of one of `KINDS` in `folder`, with a tokenizer, and return it.
+
+    Its weights are rounded to the type `stored`, and saved so.
+    """
     model_type, settings = _CONFIGS[kind]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(model_type, **tokens | settings | config_overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     _randomise(model.eval())
     transformers.logging.disable_progress_bar()
+    _cast_weights(model, stored)
     model.save_pretrained(folder)
+    _cast_weights(model, torch.float32)
     tiny_tokenizer().save_pretrained(folder)
     return model
 
@@ -86,7 +91,13 @@ def tiny_checkpoint(kind, folder, **config_overrides):
 def reference_logits(model, token_ids):
     """Return transformers' logits, as [tokens, vocabulary]."""
     with torch.no_grad():
-        return model(torch.tensor([list(token_ids)])).logits[0].float().numpy()
+        return (
+            model(torch.tensor([list(token_ids)], device=model.device))
+            .logits[0]
+            .float()
+            .cpu()
+            .numpy()
+        )
 
 
 @functools.cache
@@ -111,12 +122,18 @@ def tiny_tokenizer():
     )
 
 
+def _cast_weights(model, dtype):
+    """Unlike `model.to`, this leaves the rotary frequencies as they are."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+
+
 @torch.no_grad()
 def _randomise(model):
     """Keep activations near unit size, so that attention is sharp and every setting matters."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(model.device).manual_seed(0)
     for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
+        noise = torch.randn(parameter.shape, generator=generator, device=model.device)
         if name.endswith(".bias"):
             parameter.copy_(0.2 * noise)
         elif parameter.ndim == 1:

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from fucina.llm.artifact import compile_artifact
 from fucina.llm.families import build_graph
@@ -64,58 +65,83 @@ def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind
     assert np.array_equal(engine.logits(), logits[-5:])
 
 
-SIZES = [bucket // 2 + 1 for bucket in reversed(CudaBackend.buckets)]
+# Each bucket is judged on ROUNDS × ROWS positions, so that one near-tied route can't decide a mean.
+ROUNDS, ROWS = 4, 128
+LONGEST = ROUNDS * (CudaBackend.buckets[-1] // 2 + 1)
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 full_width = pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("llama", shape(2048, 32, 32, 64, 8192)),
         ("llama", shape(4096, 32, 8, 128, 14336)),
-        (
-            "qwen3moe",
-            shape(
-                2048,
-                32,
-                4,
-                128,
-                768,
-                1,
-                num_experts=128,
-                num_experts_per_tok=8,
-                moe_intermediate_size=768,
-            ),
-        ),
+        ("qwen3moe", shape(2048, 32, 4, 128, 768, **EXPERTS)),
     ],
     ids=["1.7b", "8b", "30b-a3b"],
 )
 
 
 def logits_at_every_bucket(device, path, limits):
-    """Yield each step's last positions, and their logits."""
-    engine = start_engine(read_gguf(path), device, limits)
-    sequence, tokens = engine.pages.open(), text(sum(SIZES))
-    for size in SIZES:
-        outputs, end = min(size, engine.max_outputs), sequence.length + size
-        engine.step([Chunk(sequence, tokens[end - size : end], [GREEDY] * outputs)])
-        yield slice(end - outputs, end), engine.logits()
+    """Yield each bucket, some positions of the text, and their logits from steps of that size.
+
+    Up to `ROWS`, a step decodes one token of many sequences. Larger ones read a prompt.
+    """
+    engine, tokens = start_engine(read_gguf(path), device, limits), text(LONGEST)
+    sequences = [engine.pages.open() for _ in range(ROWS)]
+    for index, sequence in enumerate(sequences):
+        engine.step([Chunk(sequence, tokens[: ROUNDS * index + 1])])
+    for bucket in CudaBackend.buckets:
+        size, positions, rows = bucket // 2 + 1, [], []
+        if bucket <= ROWS:
+            for first in range(0, ROUNDS * ROWS, size):
+                batch = [sequences[(first + index) % ROWS] for index in range(size)]
+                positions += [each.length for each in batch]
+                engine.step([Chunk(each, [tokens[each.length]], [GREEDY]) for each in batch])
+                rows.append(engine.logits())
+        else:
+            engine.pages.rewind(sequences[0], 0)
+            for end in range(size, ROUNDS * size + 1, size):
+                positions += range(end - ROWS, end)
+                engine.step([Chunk(sequences[0], tokens[end - size : end], [GREEDY] * ROWS)])
+                rows.append(engine.logits())
+        yield bucket, positions, np.concatenate(rows)
+
+
+def full_width_checkpoint(kind, folder, settings):
+    """Save weights of 16 bits, as real ones are, and return transformers' float32 logits.
+
+    Those are computed on the GPU, if PyTorch can use it.
+    """
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = tiny_checkpoint(kind, folder, stored=torch.float16, **settings)
+    model.config._experts_implementation = "eager"  # The grouped product is for 16 bits.
+    return reference_logits(model, text(LONGEST))
 
 
 @pytest.mark.slow
 @full_width
 def test_full_width_layers_agree_with_transformers(cuda, tmp_path, kind, settings):
-    expected = reference_logits(tiny_checkpoint(kind, tmp_path, **settings), text(sum(SIZES)))
+    expected = full_width_checkpoint(kind, tmp_path, settings)
     path = compile_artifact(tmp_path, tmp_path / "model.gguf", "F16")
-    for positions, logits in logits_at_every_bucket(cuda, path, Limits()):
-        assert mean_kl(expected[positions], logits) < 1e-3, positions
+    errors = {
+        bucket: mean_kl(expected[positions], logits)
+        for bucket, positions, logits in logits_at_every_bucket(cuda, path, Limits())
+    }
+    print("Mean KL by bucket:", {bucket: f"{error:.1e}" for bucket, error in errors.items()})
+    assert all(error < 1e-3 for error in errors.values())
 
 
 @pytest.mark.slow
 @full_width
-def test_full_width_quantised_layers_agree_with_float32(cuda, tmp_path, kind, settings):
-    tiny_checkpoint(kind, tmp_path, **settings)
+def test_full_width_quantised_layers_lose_no_more_than_their_weights(
+    cuda, tmp_path, kind, settings
+):
+    expected = full_width_checkpoint(kind, tmp_path, settings)
     path = compile_artifact(tmp_path, tmp_path / "model.gguf", "Q4_0")
-    same_weights = compile_artifact(path, tmp_path / "widened.gguf", "F32")
-    exact = logits_at_every_bucket(cuda, same_weights, Limits(kv="f32"))
-    quantised = logits_at_every_bucket(cuda, path, Limits())
-    for (positions, expected), (_, logits) in zip(exact, quantised, strict=True):
-        assert expected.std() > 0.5
-        assert mean_kl(expected, logits) < 1e-3, positions
+    same_weights = compile_artifact(path, tmp_path / "widened.gguf", "F16")
+    runs = (logits_at_every_bucket(cuda, each, Limits()) for each in (path, same_weights))
+    ratios = {
+        bucket: mean_kl(expected[positions], logits) / mean_kl(expected[positions], widened)
+        for (bucket, positions, logits), (_, _, widened) in zip(*runs, strict=True)
+    }
+    print("KL over that of the weights alone:", {b: round(ratio, 3) for b, ratio in ratios.items()})
+    assert all(ratio <= 1.1 for ratio in ratios.values())
