@@ -162,9 +162,8 @@ class Job:
 
 def lower_product(context: Context, job: Job) -> list[Launch]:
     alone = job.out_rows == 1 and not context.deterministic
-    if F32 in job.formats or (
-        alone and job.matvec_tokens(context.gpu)
-    ):  # `matmul` would round F32.
+    # `matmul` would round F32.
+    if F32 in job.formats or (alone and job.matvec_tokens(context.gpu)):
         return [matvec(context, job)]
     return matmul(context, job)
 
