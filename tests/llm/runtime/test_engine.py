@@ -6,6 +6,7 @@ from fucina.llm.bench.shapes import SHAPES, Shape, random_engine
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import GREEDY, Draw, Sampler, Sampling
+from fucina.llm.runtime.step import Step
 
 SMALL = Shape("small", 2, 64, (4, 2, 16), 160, 384)
 PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 2
@@ -19,6 +20,15 @@ def test_each_draw_has_its_own_settings_biases_and_mask(device):
     draws = [favour[0], GREEDY, Draw(Sampling(temperature=1), 0.5, mask=mask), favour[1]]
     drawn = engine.step([Chunk(engine.pages.open(), [1, 2, 3], [draw]) for draw in draws])
     assert drawn == [7, engine.logits()[1].argmax(), 323, 383]
+
+
+def test_every_size_of_step_fits_the_planned_scratch(device):
+    engine = random_engine(Shape("wide", 1, 2048, (2, 1, 16), 32, 384), "Q8_0", device, Limits(64))
+    buckets = engine.placement.backend.buckets
+    for size in [(a, b) for a in buckets for b in buckets if b <= min(a, engine.max_outputs)]:
+        step = Step(engine.stages, engine.placement, engine._resident, engine._scratch, size)
+        step.lower(engine.stages)
+        assert 0 < step.buffer_bytes + step.workspace_bytes <= engine.plan.scratch_bytes
 
 
 def test_a_step_that_fails_leaves_its_sequences_as_they_were(cpu):

@@ -164,6 +164,12 @@ def test_a_batch_gets_what_each_prompt_would_alone(model):
         model.generate_batch("Hello")
 
 
+def test_a_batch_may_bias_every_token(model):
+    bias = {token: 50 if token == 9 else -50 for token in range(384)}
+    replies = model.generate_batch([PROMPT] * 20, logit_bias=bias, max_tokens=2)
+    assert [reply.token_ids for reply in replies] == [[9, 9]] * 20
+
+
 def test_replies_side_by_side_each_have_the_whole_context(model):
     streams = [model.stream([7] * 210, **LONG) for _ in range(12)]
     assert len({"".join(pieces) for pieces in zip(*zip(*streams, strict=True), strict=True)}) == 1

@@ -153,12 +153,13 @@ def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: Memory
     scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
     most_outputs = output_buckets(placement.backend)[-1]
     kinds = {_kind(stage, placement): stage for stage in stages}.values()
-    needed = 0
+    # A step may pair any bucket with fewer outputs, so the two parts are bounded apart.
+    buffers = workspace = 0
     for size in placement.backend.buckets:
         step = Step(stages, placement, resident, scratch, (size, min(size, most_outputs)))
         step.lower(kinds)
-        needed = max(needed, step.scratch_bytes)
-    return needed
+        buffers, workspace = max(buffers, step.buffer_bytes), max(workspace, step.workspace_bytes)
+    return buffers + workspace
 
 
 def _kind(stage: Stage, placement: Placement) -> tuple[object, ...]:

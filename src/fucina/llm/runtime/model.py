@@ -81,7 +81,9 @@ class Model:
             raise InputError(f"Expected a list of prompts, not {reprlib.repr(prompts)}.")
         replies = [self._reply(prompt, options) for prompt in prompts]
         with self._turn() as engine:
-            most = min(engine.max_outputs, engine.pages.slots)
+            # A step has room for as many biases as the vocabulary has tokens.
+            biases = len(options.get("logit_bias") or ()) if replies else 0
+            most = min(engine.max_outputs, engine.pages.slots, engine.vocabulary // max(biases, 1))
             lengths = [len(reply.prompt) + reply.left for reply in replies]
             groups = pages.fitting_groups(lengths, engine.pages.pages, most)
         for group in groups:

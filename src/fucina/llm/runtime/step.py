@@ -78,18 +78,19 @@ class Step:
         self.tokens = self._batch.tokens
         self._layers = {stage: layer for layer, stage in enumerate(kv_stages(stages))}
 
-        self._scratch, self._workspace_start, self._head = scratch, cut.end, stages[-1]
-        self.scratch_bytes = cut.end
-        """How much of `scratch` the launches made so far use."""
+        self._scratch, self._head = scratch, stages[-1]
+        self.buffer_bytes = cut.end
+        self.workspace_bytes = 0
+        """The most that an operation lowered so far uses of `scratch`, after the step's buffers."""
 
     def lower(self, stages: Iterable[s.Stage]) -> list[Launch]:
         """Return the launches of some of the model's stages. The last stage brings the draw."""
         launches = []
         for stage in stages:
             for operation in self._finale() if stage is self._head else [self._operation(stage)]:
-                workspace = Bump(self._scratch, self._workspace_start)
+                workspace = Bump(self._scratch, self.buffer_bytes)
                 launches += self._placement.backend.lower(operation, workspace)
-                self.scratch_bytes = max(self.scratch_bytes, workspace.end)
+                self.workspace_bytes = max(self.workspace_bytes, workspace.end - self.buffer_bytes)
         return launches
 
     def _operation(self, stage: s.Stage) -> ops.Operation:
