@@ -34,8 +34,10 @@ def test_sizes_read_as_typed(size, count):
 
 @pytest.mark.parametrize(
     "size",
-    ["", "G", ".", "-1G", "1,5G", "0,800G", "1.2.3", "5 apples", "1iB", "nan", "1e99", "9" * 5000]
-    + [-1, float("nan"), float("inf"), True, None],  # noqa: RUF005
+    [
+        *("", "G", ".", "-1G", "1,5G", "0,800G", "1.2.3", "5 apples", "1iB", "nan", "1e99"),
+        *("9" * 5000, -1, float("nan"), float("inf"), True, None),
+    ],
     ids=lambda size: repr(size)[:12],
 )
 def test_anything_else_is_refused_by_name(size):
