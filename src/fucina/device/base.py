@@ -1,9 +1,12 @@
 """The interface that every backend implements."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +17,7 @@ from fucina.device import cache
 from fucina.device.buffer import Array, Buffer, Memory, Shape
 from fucina.device.host import usable_cores
 from fucina.device.kernel import Kernel, Launch
+from fucina.device.trace import Later, Trace
 from fucina.progress import progress
 
 
@@ -35,6 +39,31 @@ class Program(ABC):
     def time_launches(self) -> list[float]:
         """Run the launches once, wait, and return the seconds that each took."""
 
+    def replay_timed(self) -> Later:
+        """Replay, and note when each launch runs. A backend that can, returns without waiting."""
+        start = time.perf_counter()
+        seconds = self.time_launches()
+        return lambda: list(pairwise(accumulate(seconds, initial=start)))
+
+
+class _TracedProgram(Program):
+    def __init__(self, program: Program, trace: Trace) -> None:
+        super().__init__(program.launches)
+        self._program, self._trace = program, trace
+
+    def replay(self) -> None:
+        if not self._trace.on:
+            self._program.replay()
+            return
+        with self._trace.host("call", "replay"):
+            self._trace.add_replay(self.launches, self._program.replay_timed())
+
+    def time(self, repeats: int = 1) -> float:
+        return self._program.time(repeats)
+
+    def time_launches(self) -> list[float]:
+        return self._program.time_launches()
+
 
 class Device(ABC):
     """A processor with memory. Its copies and replays take effect in the order they are asked."""
@@ -46,9 +75,18 @@ class Device(ABC):
     compiler: cache.Compiler
     asynchronous = False
     """Whether a replay returns at once, and runs while the host goes on."""
+    driver: str | None = None
+    """What runs the kernels, with its version. Only real hardware has one; a simulator has none."""
+    trace: Trace | None = None
+    """While it is on, it logs copies, sections, and the programs recorded since it was set."""
 
     def __init__(self) -> None:
         self._functions: dict[tuple[Path, str], Any] = {}
+
+    @property
+    def hardware(self) -> str:
+        """The name, without any setting of this process."""
+        return self.name
 
     def allocate(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """Return a buffer of zeros."""
@@ -74,13 +112,15 @@ class Device(ABC):
                 f"{array.dtype}{list(array.shape)} does not fit {buffer.dtype}{list(buffer.shape)}"
             )
         if buffer.nbytes:
-            self._write(buffer, np.ascontiguousarray(array))
+            with self._copying("upload", buffer):
+                self._write(buffer, np.ascontiguousarray(array))
 
     def read(self, buffer: Buffer) -> Array:
         """Wait for the work asked so far, and return a copy of the buffer."""
         array = np.empty(buffer.shape, buffer.dtype)
         if buffer.nbytes:
-            self._read(array, buffer)
+            with self._copying("download", buffer):
+                self._read(array, buffer)
         return array
 
     def read_later(self, buffer: Buffer) -> Callable[[], Array]:
@@ -92,7 +132,8 @@ class Device(ABC):
         if target.nbytes != source.nbytes or target.overlaps(source):
             raise ValueError("a copy needs separate buffers of one size")
         if target.nbytes:
-            self._copy(target, source)
+            with self._copying("copy", target):
+                self._copy(target, source)
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Load kernels from the compile cache; those that it lacks are compiled side by side."""
@@ -116,12 +157,36 @@ class Device(ABC):
         """Compile what the launches need, and record them for replay."""
         kernels = [launch.kernel for launch in launches]
         self.compile(kernels)
-        return self._record(launches, [self._functions[k.source, k.text] for k in kernels])
+        program = self._record(launches, [self._functions[k.source, k.text] for k in kernels])
+        return program if self.trace is None else _TracedProgram(program, self.trace)
 
     def run(self, *launches: Launch) -> None:
         """Record launches and replay them once."""
         self.record(launches).replay()
         self.synchronize()
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Name some of the host's work, so that a profile gives it a row."""
+        return self.trace.host("work", name) if self.trace and self.trace.on else nullcontext()
+
+    def timestamp(self) -> Callable[[], float]:
+        """The function waits for the work asked so far, and returns the `perf_counter` then."""
+        self.synchronize()
+        now = time.perf_counter()
+        return lambda: now
+
+    def _copying(self, name: str, buffer: Buffer) -> AbstractContextManager[None]:
+        on = self.trace and self.trace.on
+        return self._traced_copy(name, buffer.nbytes) if on else nullcontext()
+
+    @contextmanager
+    def _traced_copy(self, name: str, nbytes: int) -> Iterator[None]:
+        assert self.trace
+        with self.trace.host("call", name):
+            start = self.timestamp()
+            yield
+            end = self.timestamp()
+        self.trace.add_copy(name, nbytes, lambda: [(start(), end())])
 
     def __enter__(self) -> Self:
         return self

@@ -59,7 +59,9 @@ def build(compiler: Compiler, source: Path, text: str) -> Path:
 @cache
 def _digest_of_include(name: str, beside: Path, folders: tuple[Path, ...]) -> bytes:
     """Hash the file that `#include "name"` finds, with all that it includes in turn."""
-    path = next(folder / name for folder in (beside, *folders) if (folder / name).exists())
+    paths = [folder / name for folder in (beside, *folders)]
+    if (path := next((path for path in paths if path.is_file()), None)) is None:
+        return b""  # A system header, or one that the compiler will say is missing.
     content = path.read_text(encoding="utf-8")
     digest = hashlib.sha256(content.encode())
     for included in _INCLUDE.findall(content):

@@ -39,6 +39,8 @@ class Kernel:
     contract: Contract
     source: Path
     constants: Mapping[str, Constant] = field(default_factory=dict)
+    edited: str | None = None
+    """Text that stands in for the source file. It finds the same headers."""
 
     @property
     def name(self) -> str:
@@ -52,7 +54,7 @@ class Kernel:
                 '#include "kernel.h"',
                 *(f"#define {name} {_literal(value)}" for name, value in self.constants.items()),
                 *self._declarations(),
-                f'#include "{self.source.name}"\n',
+                f'#include "{self.source.name}"\n' if self.edited is None else self.edited,
             ]
         )
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fucina.device import Buffer, Device, Launch, Tolerance
 from fucina.device.buffer import ALIGNMENT, Array, Shape
 from fucina.device.contract import Access, Operand
+from fucina.evidence.variants import Choices
 
 GUARD_BYTES = 16 * ALIGNMENT
 POISON = 0xFF
@@ -22,8 +23,11 @@ class CheckError(AssertionError):
 class Harness:
     """Hands out guarded buffers, runs launches on them, and checks what the contracts promise."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, choices: Choices | None = None) -> None:
         self.device = device
+        self.choices = choices or Choices(())
+        self.launched: set[str] = set()
+        """The names of the kernels that have run."""
         self._blocks: list[Buffer] = []
         self._launches: Sequence[Launch] = ()
 
@@ -43,7 +47,8 @@ class Harness:
         """Run launches. Every byte outside the buffers that they may change must stay as it was."""
         self._launches = launches
         before = [self.device.read(block) for block in self._blocks]
-        self.device.run(*launches)
+        self.launched |= {launch.kernel.name for launch in launches}
+        self.choices.record(self.device, launches).replay()
         for block, old in zip(self._blocks, before, strict=True):
             changed = self.device.read(block) != old
             names = set()

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import threading
 import time
 import weakref
@@ -103,11 +104,13 @@ class CpuDevice(Device):
             raise InputError(f"threads must be between 1 and {MAX_THREADS}, not {threads!r}.")
         self.threads = threads = int(threads)
         self.compiler = compiler or CCompiler()
-        self.name = (
-            f"{host.processor_name()}, {self.compiler.instruction_set}, "
-            f"{threads} thread{'s' * (threads > 1)}"
-        )
+        self.name = f"{self.hardware}, {threads} thread{'s' * (threads > 1)}"
+        self.driver = f"{platform.system()} {platform.machine()}"
         self._pool = ThreadPool(self.compiler, threads)
+
+    @property
+    def hardware(self) -> str:
+        return f"{host.processor_name()}, {self.compiler.instruction_set}"
 
     def map_file(self, path: Path) -> Buffer:
         try:
