@@ -83,10 +83,10 @@ def test_a_newer_artifact_is_refused_by_its_version(artifact, output):
 
 
 def test_a_file_that_cannot_run_still_shows_its_tensors_and_tokenizer(artifact, output):
-    head = ((384, 64), Format("IQ4_NL", 20, 32, 18), np.zeros((384, 36), np.uint8))
+    head = ((384, 64), Format("Q8_1", 9, 32, 40), np.zeros((384, 80), np.uint8))
     report = inspect_model(rewrite(artifact, output, tensors={"output.weight": head}))
-    assert report.tensors[-1].format == "IQ4_NL"
-    assert "'output.weight' is stored as IQ4_NL" in report.problem
+    assert report.tensors[-1].format == "Q8_1"
+    assert "'output.weight' is stored as Q8_1" in report.problem
     assert load_tokenizer(output).encode("<|im_end|>") == [2]
     with pytest.raises(UnsupportedError, match=r"model\.gguf: the tensor 'output\.weight'"):
         verify_artifact(output)

@@ -154,7 +154,7 @@ def test_gguf_keys(models, kind, keys, message):
     [
         ("blk.0.attn_q_norm.weight", (16,), F32, "no part of a llama model"),
         ("output_norm.weight", (65,), F32, r"shape \[65\]"),
-        ("output.weight", (384, 64), Format("IQ4_NL", 20, 32, 18), "IQ4_NL.* runs F32, F16"),
+        ("output.weight", (384, 64), Format("Q8_1", 9, 32, 40), "Q8_1.* runs F32, F16"),
     ],
 )
 def test_gguf_tensors(models, name, shape, format, message):

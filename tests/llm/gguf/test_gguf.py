@@ -108,9 +108,9 @@ def test_formats_have_the_sizes_that_ggml_gives_them():
 
 def test_types_that_cannot_run_still_open(tmp_path):
     path = tmp_path / "model.gguf"
-    path.write_bytes(raw_file(tensors=[tensor(b"a", [256], 10), tensor(b"b", [8], 999, 96)]))
+    path.write_bytes(raw_file(tensors=[tensor(b"a", [32], 9), tensor(b"b", [8], 999, 96)]))
     tensors = read_gguf(path).tensors.values()
-    assert [(t.format.name, t.nbytes) for t in tensors] == [("Q2_K", 84), ("type 999", 0)]
+    assert [(t.format.name, t.nbytes) for t in tensors] == [("Q8_1", 40), ("type 999", 0)]
 
 
 HUGE = struct.pack("<Q", 2**62)

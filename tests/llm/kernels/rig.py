@@ -3,6 +3,7 @@
 import gguf
 import ml_dtypes
 import numpy as np
+import pytest
 
 from fucina.evidence.harness import Harness
 from fucina.llm.kernels import backend_for, reference
@@ -15,9 +16,15 @@ HALVES = {
     "Q4_1": {0: 1 / 4.6, 2: -1.6},
     "Q5_0": {0: 1 / 9},
     "Q5_1": {0: 1 / 9, 2: -1.7},
+    "Q2_K": {80: 1 / 14, 82: 1.5 / 14},
+    "Q3_K": {108: 1 / 42},
     "Q4_K": {0: 1 / 250, 2: 7.5 / 250},
     "Q5_K": {0: 1 / 500, 2: 15.5 / 500},
     "Q6_K": {208: 1 / 1400},
+    "IQ2_XXS": {0: 1 / 50},
+    "IQ4_NL": {0: 1 / 68},
+    "IQ4_XS": {0: 1 / 1230},
+    "MXFP4": {},
 }
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
@@ -34,6 +41,8 @@ def random_blocks(rng, weight_format, rows, columns):
     for offset, typical in HALVES[weight_format.name].items():
         halves = (factors * typical).astype(np.float16)
         blocks[..., offset : offset + 2] = halves[..., None].view(np.uint8)
+    if weight_format.name == "MXFP4":
+        blocks[..., 0] = 128 + np.log2(size / 8) + rng.integers(0, 3, shape)
     assert gguf.GGML_QUANT_SIZES[weight_format.ggml_type][1] == weight_format.block_bytes
     return blocks.reshape(rows, -1)
 
@@ -46,6 +55,10 @@ class Rig(Harness):
 
     def execute(self, operation):
         self.run(*self.backend.lower(operation, self.allocate))
+
+    def require(self, weight_format):
+        if weight_format not in self.backend.formats:
+            pytest.skip(f"this backend widens {weight_format}")
 
     def capacity(self, count):
         return next(bucket for bucket in self.backend.buckets if bucket >= count)
@@ -74,6 +87,7 @@ class Rig(Harness):
         return self.pack(weight_format, parts, columns, experts)
 
     def pack(self, weight_format, parts, columns, experts=0):
+        self.require(weight_format)
         data = np.concatenate([self.backend.pack(weight_format, part) for part in parts])
         values = np.stack([reference.weight_values(weight_format, part) for part in parts])
         weights = Weights(self.upload(data), weight_format, len(parts[0]), columns, experts)

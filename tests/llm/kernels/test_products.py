@@ -21,6 +21,7 @@ def awkward_columns(weight_format):
 
 @every_format
 def test_packing_keeps_the_size_and_works_in_pieces(rig, weight_format):
+    rig.require(weight_format)
     blocks = random_blocks(rig.rng, weight_format, 2 * PACK_ROWS + 16, 1024)
     whole = rig.backend.pack(weight_format, blocks)
     pieces = [rig.backend.pack(weight_format, part) for part in np.split(blocks, [PACK_ROWS])]

@@ -69,10 +69,19 @@ _SCALES = {
     "Q4_1": {0: 1 / 4.6, 2: -7.5 / 4.6},
     "Q5_0": {0: 1 / 9},
     "Q5_1": {0: 1 / 9, 2: -15.5 / 9},
+    "Q2_K": {80: 1 / 14, 82: 1.5 / 14},
+    "Q3_K": {108: 1 / 42},
     "Q4_K": {0: 1 / 250, 2: 7.5 / 250},
     "Q5_K": {0: 1 / 500, 2: 15.5 / 500},
     "Q6_K": {208: 1 / 1400},
+    "IQ2_XXS": {0: 1 / 50},
+    "IQ4_NL": {0: 1 / 68},
+    "IQ4_XS": {0: 1 / 1230},
+    "MXFP4": {},
 }
+# The bytes with the top bits of centred six-bit factors. Set, they keep the factors positive, so
+# that packing only moves bits about.
+_FACTOR_SIGNS = {"Q3_K": slice(104, 108), "IQ4_XS": slice(2, 4)}
 
 
 def random_engine(
@@ -134,6 +143,9 @@ def _bounds(weight_format: Format, columns: int) -> Array:
     block = np.zeros((2, weight_format.block_bytes), np.uint8)
     if weight_format.quantised:
         block[1] = 0xFF
+        block[0, _FACTOR_SIGNS.get(weight_format.name, slice(0))] = 0xAA
+        if CODINGS[weight_format.name].power_of_two:
+            block[:, 0] = 128 + np.log2(size / 8)
         for offset, scale in _SCALES[weight_format.name].items():
             # Codes without a minimum lean to the negative side; a random sign evens that out.
             other = scale if CODINGS[weight_format.name].has_minimum else -scale

@@ -9,7 +9,7 @@ from fucina.llm.families import config, gpt2, granite, llama, qwen3
 from fucina.llm.families.family import Converted, Tensors
 from fucina.llm.families.fields import MAX_CONTEXT, Fields
 from fucina.llm.families.tensors import Tensor
-from fucina.llm.formats import FORMATS
+from fucina.llm.formats import FORMATS, can_unpack
 from fucina.llm.gguf import Metadata, TensorInfo
 
 __all__ = ["Tensor", "build_graph", "check_model_type", "convert_checkpoint", "trace_graph"]
@@ -62,10 +62,11 @@ def build_graph(
                 f"{origin}: the tensor {_label(name, tensor)} has the shape "
                 f"{list(tensor.shape)}, but the model's settings call for {list(shape)}."
             )
-        if tensor.format not in FORMATS.values():
+        if not can_unpack(tensor.format):
             raise UnsupportedError(
                 f"{origin}: the tensor {_label(name, tensor)} is stored as {tensor.format}, "
-                f"which fucina cannot run. It runs {', '.join(FORMATS)}."
+                f"which fucina cannot run. It runs {', '.join(FORMATS)}, and more slowly every "
+                "other type that the `gguf` package unpacks."
             )
     if extra := [name for name in tensors if name not in graph.weights]:
         raise UnsupportedError(

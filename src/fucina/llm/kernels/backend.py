@@ -1,13 +1,13 @@
 """What the runtime needs of a backend's language-model kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import Array, Shape
-from fucina.llm.formats import Format
+from fucina.llm.formats import COMMON, Q8_0, Format
 from fucina.llm.kernels.operations import Operation
 
 Workspace = Callable[[Shape, DTypeLike], Buffer]
@@ -23,9 +23,15 @@ class Backend(ABC):
     buckets: tuple[int, ...]
     """The token capacities that steps are recorded for, ascending."""
     transposed_keys: bool
+    formats: Collection[Format] = COMMON
+    """The weight formats that its kernels take."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
+
+    def runs_as(self, weight_format: Format) -> Format:
+        """Return the format that weights are deployed in: their own, if the kernels take it."""
+        return weight_format if weight_format in self.formats else Q8_0
 
     @abstractmethod
     def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:

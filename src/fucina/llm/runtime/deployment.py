@@ -19,8 +19,10 @@ from typing import Any
 from fucina.device import Buffer
 from fucina.device.buffer import Array, round_up
 from fucina.device.host import usable_cores
+from fucina.errors import format_bytes
 from fucina.llm.artifact import check_tensors, rounding
 from fucina.llm.compiler.graph import Matrix, Vector
+from fucina.llm.formats import Q8_0
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.pipeline import in_order
@@ -62,6 +64,7 @@ def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
         "placement": hashlib.sha256(repr(plan).encode()).hexdigest(),
         "bytes": placement.size,
     }
+    _announce_widening(artifact, placement)
     if not binding.items() <= _read_binding(path).items():
         check_tensors(artifact)
         _remove_orphans(path.parent)
@@ -84,6 +87,19 @@ def discard_damaged_deployments(artifact: Path) -> None:
             log.warning("The cached deployment %s was damaged. The next run rebuilds it.", path)
 
 
+def _announce_widening(artifact: GgufFile, placement: Placement) -> None:
+    matrices = {weight.tensor for weight in placement.spans if isinstance(weight, Matrix)}
+    tensors = [artifact.tensors[name] for name in matrices]
+    if widened := [each for each in tensors if each.format != placement.formats[each.name]]:
+        log.warning(
+            "This device has no kernels for %s. Those weights run as Q8_0, which is slower and "
+            "takes %s in place of %s.",
+            ", ".join(sorted({each.format.name for each in widened})),
+            format_bytes(sum(each.rows * Q8_0.row_bytes(each.shape[-1]) for each in widened)),
+            format_bytes(sum(each.nbytes for each in widened)),
+        )
+
+
 def _stem(artifact: Path) -> str:
     return hashlib.sha256(os.fsencode(artifact.resolve())).hexdigest()[:24]
 
@@ -92,9 +108,12 @@ def _build(path: Path, artifact: GgufFile, placement: Placement, binding: dict[s
     def pack(piece: _Piece) -> tuple[int, Array]:
         weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
         rows = artifact.read_rows(weight.tensor, piece.first_row, piece.rows)
+        stored = artifact.tensors[weight.tensor].format
         if isinstance(weight, Matrix):
+            if stored != weight_format:
+                rows = rounding.convert(rows, stored, weight_format, repr(weight.tensor))
             return piece.offset, placement.backend.pack(weight_format, _pair(rows, weight.paired))
-        values = rounding.decode(rows, weight_format).ravel()
+        values = rounding.decode(rows, stored).ravel()
         return piece.offset, _pair(values[weight.first : weight.first + weight.size], weight.paired)
 
     with (

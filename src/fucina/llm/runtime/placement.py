@@ -20,7 +20,7 @@ class Placement:
     def __init__(
         self, stages: Sequence[Stage], formats: Mapping[str, Format], backend: Backend
     ) -> None:
-        self.formats = formats
+        self.formats = {name: backend.runs_as(stored) for name, stored in formats.items()}
         self.backend = backend
         self.spans: dict[Matrix | Vector, range] = {}
         self.size = 0
