@@ -20,6 +20,14 @@ QuantOption = Annotated[
     ),
 ]
 KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16, f32 or q8_0.")]
+VariantOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--variant",
+        metavar="STAGE=NAME|FILE",
+        help="A stage's variant, or your edit of its kernel. `fucina check --list` names them.",
+    ),
+]
 DeterministicOption = Annotated[
     bool,
     typer.Option(

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from fucina.device.kernel import Launch
 
+T = TypeVar("T")
 Interval = tuple[float, float]
 """A start and an end, in the seconds of `time.perf_counter`."""
 Later = Callable[[], Sequence[Interval]]
@@ -40,6 +41,15 @@ class Trace:
             yield
         finally:
             self._spans.append(Span(kind, name, start, time.perf_counter()))
+
+    def waiting(self, wait: Callable[[], T]) -> Callable[[], T]:
+        """Return `wait`, with its time logged as a call to the device."""
+
+        def logged() -> T:
+            with self.host("call", "wait"):
+                return wait()
+
+        return logged
 
     def add_replay(self, launches: Sequence[Launch], intervals: Later) -> None:
         self._replays.append((launches, intervals))

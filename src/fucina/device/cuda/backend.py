@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from fucina.device.base import Program
 from fucina.device.buffer import Array, Buffer, Memory, Shape
 from fucina.device.cuda import memory
+from fucina.device.cuda.clock import Clock
 from fucina.device.cuda.compiler import Nvrtc
 from fucina.device.cuda.driver import Context, Stream, checked
 from fucina.device.cuda.gpu import Gpu
@@ -29,7 +30,7 @@ class CudaDevice(Gpu):
     def __init__(self, hopper: bool = True, shared_bytes: int | None = None) -> None:
         super().__init__()
         self._context = context = Context()
-        self.name = context.name
+        self.name, self.driver = context.name, context.driver
         self.capability = context.capability
         self.multiprocessors = context.query("MULTIPROCESSOR_COUNT")
         most_shared = context.query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
@@ -38,6 +39,7 @@ class CudaDevice(Gpu):
         self.compiler = Nvrtc(self.capability, self.hopper)
 
         self._stream = Stream(context)
+        self._clock = Clock(self._stream)
         with self._stream as stream:
             self._staging = memory.Staging(context, stream)
         self._idle_mailboxes: list[memory.Mailbox] = []
@@ -64,7 +66,13 @@ class CudaDevice(Gpu):
             mailbox.request(buffer.address, buffer.nbytes, stream)
         collect = partial(mailbox.collect, np.empty(buffer.shape, buffer.dtype))
         weakref.finalize(collect, idle.append, mailbox)
-        return collect
+        return self.trace.waiting(collect) if self.trace and self.trace.on else collect
+
+    def timestamp(self) -> Callable[[], float]:
+        return partial(self._clock.date, self._clock.mark())
+
+    def bus_id(self) -> str:
+        return self._context.bus_id()
 
     def map_file(self, path: Path) -> Buffer:
         piece = np.empty(memory.Staging.HALF_BYTES, np.uint8)
@@ -131,4 +139,4 @@ class CudaDevice(Gpu):
             )
             for launch, function in zip(launches, functions, strict=True)
         ]
-        return CudaProgram(self._stream, nodes)
+        return CudaProgram(self._stream, self._clock, nodes)

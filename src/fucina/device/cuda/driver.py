@@ -29,7 +29,7 @@ class Context:
     """The first GPU's primary context, which lasts as long as the process."""
 
     def __init__(self) -> None:
-        _start_driver()
+        self.driver = f"CUDA {_dotted(_start_driver())}"
         self.device = checked(cu.cuDeviceGet(0))
         name = checked(cu.cuDeviceGetName(256, self.device))
         self.name: str = name.partition(b"\0")[0].decode(errors="replace")
@@ -45,6 +45,10 @@ class Context:
     def query(self, attribute: str) -> int:
         code = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
         return int(checked(cu.cuDeviceGetAttribute(code, self.device)))
+
+    def bus_id(self) -> str:
+        """Return the GPU's PCI address, by which NVML knows it too."""
+        return str(checked(cu.cuDeviceGetPCIBusId(32, self.device)).partition(b"\0")[0].decode())
 
     def enter(self) -> None:
         """Make the context the calling thread's."""
@@ -90,7 +94,7 @@ class Stream:
                 self._handle = None
 
 
-def _start_driver() -> None:
+def _start_driver() -> int:
     try:
         status, version = cu.cuDriverGetVersion()
     except RuntimeError as error:
@@ -113,6 +117,7 @@ def _start_driver() -> None:
         raise DeviceError(
             f"The NVIDIA driver sees no GPU. Check CUDA_VISIBLE_DEVICES, {_USE_THE_CPU}."
         )
+    return int(version)
 
 
 def _dotted(version: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from fucina.device.base import Program
+from fucina.device.cuda.clock import Clock, Event, seconds_between
 from fucina.device.cuda.driver import Stream, checked
 from fucina.device.kernel import Launch
+from fucina.device.trace import Interval, Later
 
 _PROGRAMMATIC_PORT = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
 
@@ -25,10 +28,23 @@ class Node:
     """Whether it overlaps the end of the launch before it; see `kernel.h`."""
 
 
-class CudaProgram(Program):
+class _TimedGraph:
+    """Events between the launches keep them from overlapping, and add microseconds to each."""
+
     def __init__(self, stream: Stream, nodes: Sequence[Node]) -> None:
+        self.events = [Event(stream) for _ in range(len(nodes) + 1)]
+        first, *ends = (event.handle for event in self.events)
+        steps = [step for pair in zip(nodes, ends, strict=True) for step in pair]
+        with stream:
+            self.graph = _instantiate([first, *steps])
+        stream.context.release_with(self, cu.cuGraphExecDestroy, self.graph)
+
+
+class CudaProgram(Program):
+    def __init__(self, stream: Stream, clock: Clock, nodes: Sequence[Node]) -> None:
         super().__init__([node.launch for node in nodes])
-        self._stream, self._nodes = stream, nodes
+        self._stream, self._clock, self._nodes = stream, clock, nodes
+        self._idle_timers: list[_TimedGraph] = []
         with stream:
             self._graph = _instantiate(nodes)
         stream.context.release_with(self, cu.cuGraphExecDestroy, self._graph)
@@ -44,19 +60,29 @@ class CudaProgram(Program):
                 checked(cu.cuGraphLaunch(self._graph, stream))
             checked(cu.cuEventRecord(end, stream))
             checked(cu.cuStreamSynchronize(stream))
-            return _seconds(start, end) / repeats
+            return seconds_between(start, end) / repeats
 
     def time_launches(self) -> list[float]:
-        """Events between the launches keep them from overlapping, and add microseconds to each."""
-        with self._stream as stream, _events(len(self._nodes) + 1) as events:
-            steps = [step for pair in zip(self._nodes, events[1:], strict=True) for step in pair]
-            graph = _instantiate([events[0], *steps])
-            try:
-                checked(cu.cuGraphLaunch(graph, stream))
+        return [end - start for start, end in self.replay_timed()()]
+
+    def replay_timed(self) -> Later:
+        """Each replay that has not been read yet has a graph, and so events, of its own."""
+        idle = self._idle_timers
+        timer = idle.pop() if idle else _TimedGraph(self._stream, self._nodes)
+        mark = self._clock.mark()
+        with self._stream as stream:
+            checked(cu.cuGraphLaunch(timer.graph, stream))
+
+        @cache
+        def intervals() -> list[Interval]:
+            with self._stream as stream:
                 checked(cu.cuStreamSynchronize(stream))
-            finally:
-                cu.cuGraphExecDestroy(graph)
-            return [_seconds(start, end) for start, end in pairwise(events)]
+                start = self._clock.date(mark)
+                times = [start + seconds_between(mark.handle, e.handle) for e in timer.events]
+            idle.append(timer)
+            return list(pairwise(times))
+
+        return intervals
 
 
 def _instantiate(steps: Sequence[Node | Any]) -> Any:
@@ -103,7 +129,3 @@ def _events(count: int) -> Iterator[list[Any]]:
     finally:
         for event in events:
             cu.cuEventDestroy(event)
-
-
-def _seconds(start: Any, end: Any) -> float:
-    return float(checked(cu.cuEventElapsedTime(start, end))) / 1e3
