@@ -10,7 +10,8 @@ from typing import Literal, TypeVar
 
 from fucina.errors import FormatError
 
-ActivationName = Literal["silu", "gelu_tanh"]
+ActivationName = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+"""The last is for gated products alone, since it also changes what the gate multiplies."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,27 @@ class Heads:
     query: int
     kv: int
     size: int
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The shape of a gated delta rule. Value head i reads query and key head `i % keys`."""
+
+    keys: int
+    values: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution before it
+
+    @property
+    def channels(self) -> int:
+        """The width of its input: the queries, then the keys, then the values."""
+        return 2 * self.keys * self.key_size + self.values * self.value_size
+
+    @property
+    def state_length(self) -> int:
+        """The elements that a sequence keeps: its last inputs, and a matrix for each head."""
+        return (self.taps - 1) * self.channels + self.values * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, record_type
-from fucina.llm.compiler.graph import ActivationName, Heads
+from fucina.llm.compiler.graph import ActivationName, DeltaHeads, Heads
 from fucina.llm.formats import Q8_0, Format
 
 PAGE = 32
@@ -48,7 +48,7 @@ class Weights:
 @dataclass(frozen=True)
 class Affine:
     weights: Weights
-    bias: Buffer | None = None  # float32 [rows]
+    bias: Buffer | None = None  # float32 [max(experts, 1) * rows]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class KvLayer:
     A head's page is `[PAGE, size]`, of float16 or float32. In a pool of uint8 it is Q8_0: int8
     codes `[PAGE, size]`, then float16 scales `[PAGE, size / 32]`, each its block's peak over 127.
     If `Backend.transposed_keys`, each of these arrays is transposed for keys.
+
+    Where layers differ in their heads, each sees the pool as if all were like itself.
     """
 
     pool: Buffer  # [pages, layers, 2 (keys, values), kv heads, head_page_length(size, dtype)]
@@ -109,11 +111,15 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Turns:
-    """The cosine and sine of `position * frequency`, computed once a step for all layers."""
+    """`magnitude` times the cosine and sine of `position * frequency`, once for all layers.
+
+    The pairs of a head that are past the last frequency do not turn: they get 1 and 0.
+    """
 
     batch: Batch
-    frequencies: Buffer  # float64 [size / 2]
+    frequencies: Buffer  # float64 [at most size / 2]
     out: Buffer  # float32 [capacity, size]: cosine, sine, cosine, sine...
+    magnitude: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,8 @@ class Product:
     """`out = scale * y`, or `out += scale * y`, for `h = norm(x[rows])` and `y` one of
 
     `affine(h)`, `activation(affine(h))` and `activation(gate(h)) * affine(h)`.
+
+    With a `cap`, `scale * y` becomes `cap * tanh(scale * y / cap)`.
     """
 
     count: Buffer
@@ -133,6 +141,26 @@ class Product:
     scale: float = 1.0
     accumulate: bool = False
     rows: Buffer | None = None  # int32 [out's capacity]: the row of x for each row of out
+    cap: float = 0.0
+
+
+@dataclass(frozen=True)
+class Blend:
+    """`out = scale * factor * (residual + norm(x) * gate)`, of which only `x` must be there.
+
+    The norm is an RMS norm of each run of `len(norm.weight)` elements alone. A gate has a single
+    column, which serves all of x's, or it has one for each of them from `gate_first` on.
+    """
+
+    count: Buffer
+    x: Buffer
+    out: Buffer  # shares no memory with the others
+    norm: Normalisation | None = None
+    gate: Buffer | None = None
+    gate_first: int = 0
+    residual: Buffer | None = None
+    scale: float = 1.0
+    factor: Buffer | None = None  # float32 [1]
 
 
 @dataclass(frozen=True)
@@ -140,23 +168,29 @@ class ProjectQkv:
     """Three products of `norm(x)`. Queries and keys are turned; keys and values go to the pool.
 
     `head_norms` are RMS norms, with one epsilon, of each query and key head before it is turned.
+    With `normed_values`, each value head gets such a norm too, without a weight. A layer that reads
+    another's keys and values has no `key` or `value`, and leaves the pool as it is.
     """
 
     batch: Batch
     x: Buffer
     norm: Normalisation
     query: Affine
-    key: Affine
-    value: Affine
+    key: Affine | None
+    value: Affine | None
     turns: Buffer | None
     kv: KvLayer
     queries: Buffer
     head_norms: tuple[Normalisation, Normalisation] | None = None
+    normed_values: bool = False
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Each token attends to its sequence's last `window` positions (0: all), its own included."""
+    """Each token attends to its sequence's last `window` positions (0: all), its own included.
+
+    A head's sink is one more score in its softmax, not scaled, with a value of zeros.
+    """
 
     batch: Batch
     queries: Buffer
@@ -164,6 +198,38 @@ class Attend:
     scale: float
     window: int
     out: Buffer
+    sinks: Buffer | None = None  # float32 [query heads]
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A causal convolution of each channel of `x`, SiLU, and then the gated delta rule.
+
+    A sequence keeps `heads.state_length` elements in its row of `states`, from `first` on, in the
+    backend's own order. They count as zeros, whatever they are, where a chunk starts at position 0.
+    A head's state decays by `exp(rate * softplus(step + step_bias))` at each token, and takes
+    `sigmoid(strength)` of its correction.
+    """
+
+    batch: Batch
+    heads: DeltaHeads
+    x: Buffer  # float32 [capacity, heads.channels]
+    steps: Buffer  # float32 [capacity, heads.values]
+    strengths: Buffer  # float32 [capacity, heads.values]
+    filters: Buffer  # float32 [heads.taps, heads.channels]; the last row meets the newest input
+    step_biases: Buffer  # float32 [heads.values]
+    rates: Buffer  # float32 [heads.values], negative
+    states: Buffer  # float32 [sequences, elements]; both `elements` and `first` divide by 16
+    first: int
+    out: Buffer  # float32 [capacity, heads.values * heads.value_size]
+
+
+@dataclass(frozen=True)
+class ExpertBiases:
+    router: Buffer  # float32 [experts]
+    gate: Buffer  # float32 [experts * hidden]
+    up: Buffer  # float32 [experts * hidden]
+    down: Buffer  # float32 [experts * width]
 
 
 @dataclass(frozen=True)
@@ -172,6 +238,10 @@ class MixExperts:
 
     The sum is over the `used` experts with the best router scores (the first wins a tie), and the
     shares are the softmax of those scores. The router's format is a float type.
+
+    Scores are `router_scale * router(h)`, or of `router_norm(x)` where there is that. A share is
+    then multiplied by its expert's entry in `expert_scales`. With `out`, the scaled sum is written
+    there, and `x` stays as it is.
     """
 
     count: Buffer
@@ -184,6 +254,17 @@ class MixExperts:
     used: int
     activation: ActivationName
     scale: float
+    biases: ExpertBiases | None = None
+    router_norm: Normalisation | None = None
+    router_scale: float = 1.0
+    expert_scales: Buffer | None = None  # float32 [experts]
+    out: Buffer | None = None
+
+    @property
+    def affines(self) -> list[Affine]:
+        """The router, gate, up and down matrices, each with its bias."""
+        names = ("router", "gate", "up", "down")
+        return [Affine(getattr(self, name), getattr(self.biases, name, None)) for name in names]
 
 
 @dataclass(frozen=True)
@@ -212,4 +293,15 @@ class Randomise:
     out: Buffer  # uint32 [any]
 
 
-Operation = Lookup | Turns | Product | ProjectQkv | Attend | MixExperts | Sample | Randomise
+Operation = (
+    Lookup
+    | Turns
+    | Product
+    | Blend
+    | ProjectQkv
+    | Attend
+    | DeltaRule
+    | MixExperts
+    | Sample
+    | Randomise
+)

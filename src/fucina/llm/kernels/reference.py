@@ -3,6 +3,7 @@
 import numpy as np
 
 from fucina.device.buffer import Array
+from fucina.llm.compiler.graph import DeltaHeads
 from fucina.llm.formats import Format
 from fucina.llm.kernels.operations import NOT_FINITE
 
@@ -24,14 +25,29 @@ def normalise(x: Array, kind: str, epsilon: float, weight: Array, bias: Array | 
 
 
 def activate(x: Array, function: str) -> Array:
-    inner = x / 2 if function == "silu" else np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
-    activated: Array = x * (1 + np.tanh(inner)) / 2
+    inner = np.sqrt(2 / np.pi) * (x + 0.044715 * x**3) if function == "gelu_tanh" else x / 2
+    activated: Array = (1 if function == "sigmoid" else x) * (1 + np.tanh(inner)) / 2
     return activated
 
 
-def turns(positions: Array, frequencies: Array) -> Array:
+def apply_gate(gate: Array, up: Array, function: str) -> Array:
+    if function == "clamped_swiglu":
+        gate, up = np.minimum(gate, 7), np.clip(up, -7, 7) + 1
+        gated: Array = gate * activate(1.702 * gate, "sigmoid") * up
+    else:
+        gated = activate(gate, function) * up
+    return gated
+
+
+def soft_cap(x: Array, cap: float) -> Array:
+    capped: Array = cap * np.tanh(x / cap)
+    return capped
+
+
+def turns(positions: Array, frequencies: Array, magnitude: float = 1.0, size: int = 0) -> Array:
     """Return `[tokens, size]`: the cosine and sine of each angle, side by side."""
-    units: Array = np.exp(1j * np.outer(positions, frequencies))
+    units = np.ones((len(positions), size // 2 or len(frequencies)), np.complex128)
+    units[:, : len(frequencies)] = magnitude * np.exp(1j * np.outer(positions, frequencies))
     return units.view(np.float64)
 
 
@@ -42,13 +58,41 @@ def rotate(x: Array, token_turns: Array) -> Array:
     return turned.view(np.float64)
 
 
-def attend(query: Array, keys: Array, values: Array, scale: float) -> Array:
+def attend(
+    query: Array, keys: Array, values: Array, scale: float, sinks: Array | None = None
+) -> Array:
     """Attend from one token's `[heads, size]` over `[positions, kv heads, size]`."""
     group = len(query) // keys.shape[1]
     keys, values = (np.repeat(part.astype(np.float64), group, axis=1) for part in (keys, values))
-    shares = softmax(scale * np.einsum("hd,phd->hp", query.astype(np.float64), keys))
-    mixed: Array = np.einsum("hp,phd->hd", shares, values)
+    scores = scale * np.einsum("hd,phd->hp", query.astype(np.float64), keys)
+    shares = softmax(scores if sinks is None else np.column_stack([scores, sinks]))
+    mixed: Array = np.einsum("hp,phd->hd", shares[:, : len(keys)], values)
     return mixed
+
+
+def convolve(x: Array, filters: Array) -> Array:
+    """Filter each channel of a whole sequence, `[positions, channels]`, and apply SiLU."""
+    padded = np.pad(x.astype(np.float64), ((len(filters) - 1, 0), (0, 0)))
+    sums = np.sum([padded[tap : tap + len(x)] * row for tap, row in enumerate(filters)], axis=0)
+    return activate(sums, "silu")
+
+
+def delta_rule(heads: DeltaHeads, x: Array, steps: Array, rates: Array, strengths: Array) -> Array:
+    """Run a whole sequence, whose `x` is convolved and whose `steps` have their biases."""
+    split = 2 * heads.keys * heads.key_size
+    pairs = x[:, :split].reshape(len(x), 2, heads.keys, -1)
+    pairs = pairs / np.sqrt((pairs**2).sum(axis=-1, keepdims=True) + 1e-6)
+    pairs = pairs[:, :, np.arange(heads.values) % heads.keys]
+    values = x[:, split:].reshape(len(x), heads.values, -1)
+    decays = np.exp(rates * np.logaddexp(0, steps.astype(np.float64)))
+    shares = activate(strengths.astype(np.float64), "sigmoid")
+    state, out = np.zeros((heads.values, heads.key_size, heads.value_size)), np.empty_like(values)
+    for t, (query, key) in enumerate(pairs):
+        state *= decays[t, :, None, None]
+        correction = values[t] - np.einsum("hk,hkv->hv", key, state)
+        state += np.einsum("h,hk,hv->hkv", shares[t], key, correction)
+        out[t] = np.einsum("hk,hkv->hv", query, state) / np.sqrt(heads.key_size)
+    return out.reshape(len(x), -1)
 
 
 def softmax(scores: Array) -> Array:
@@ -58,17 +102,30 @@ def softmax(scores: Array) -> Array:
 
 
 def mix_experts(
-    h: Array, router: Array, networks: tuple[Array, Array, Array], used: int, function: str
+    h: Array,
+    router: Array,
+    networks: tuple[Array, Array, Array],
+    used: int,
+    function: str,
+    biases: tuple[Array, Array, Array] | None = None,
+    expert_scales: Array | None = None,
+    all_scores: Array | None = None,
 ) -> Array:
-    """`networks` holds the gate, up and down matrices, each with the experts outermost."""
+    """`networks` holds the gate, up and down matrices, each with the experts outermost.
+
+    `all_scores`, `[tokens, experts]`, are for a router that is more than its matrix times `h`.
+    """
     gate, up, down = networks
+    gate_bias, up_bias, down_bias = biases or np.zeros((3, len(router)))
+    factors = np.ones(len(router)) if expert_scales is None else expert_scales
     mixed = np.zeros_like(h)
     for token, row in enumerate(h):
-        scores = router @ row
+        scores = router @ row if all_scores is None else all_scores[token]
         chosen = np.argsort(-scores, kind="stable")[:used]
         for expert, share in zip(chosen, softmax(scores[chosen]), strict=True):
-            hidden = activate(gate[expert] @ row, function) * (up[expert] @ row)
-            mixed[token] += share * (down[expert] @ hidden)
+            gates, ups = gate[expert] @ row + gate_bias[expert], up[expert] @ row + up_bias[expert]
+            output = down[expert] @ apply_gate(gates, ups, function) + down_bias[expert]
+            mixed[token] += share * factors[expert] * output
     return mixed
 
 

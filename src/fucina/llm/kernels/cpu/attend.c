@@ -154,8 +154,11 @@ INLINE void merge(Partial *whole, const Partial *part) {
     whole->peak = peak;
 }
 
-INLINE void finish(float *out, const Partial *whole) {
-    const float inverse = 1 / whole->total;
+// Writes the row at `offset`. A sink only adds to the total.
+INLINE void finish(const Operands *op, int64_t offset, const Partial *whole) {
+    const float sunk = SINKS ? expf(op->sinks[offset / SIZE % HEADS] - whole->peak) : 0;
+    const float inverse = 1 / (whole->total + sunk);
+    float *out = op->out + offset;
     for (int i = 0; i < SIZE; i += LANES)
         store_f32(out + i, load_f32(whole->mixed + i) * inverse);
 }
@@ -175,7 +178,7 @@ static void attend_run(const Operands *op, Run run) {
         }
     }
     for (int row = 0; row < rows; row++)
-        finish(op->out + row_offset(run, row), &wholes[row]);
+        finish(op, row_offset(run, row), &wholes[row]);
 }
 
 static void attend_by_runs(const Operands *op, Worker *worker, int count) {
@@ -212,7 +215,7 @@ static void attend_by_segments(const Operands *op, Worker *worker, int count, in
         Partial whole = {.total = 0};
         for (int index = 0; index < segments; index++)
             merge(&whole, &partials[row * segments + index]);
-        finish(op->out + row * SIZE, &whole);
+        finish(op, row * SIZE, &whole);
     }
 }
 

@@ -44,9 +44,9 @@ def _product(tolerance: Tolerance) -> Contract:
             reads("block_count", i32, (1,), when="EXPERTS"),
             *_INPUTS,
             _packed("weights"),
-            reads("bias", f32, ("ROWS",), when="BIASED"),
+            reads("bias", f32, ("max(EXPERTS, 1) * ROWS",), when="BIASED"),
             _packed("gate_weights", when="GATED"),
-            reads("gate_bias", f32, ("ROWS",), when="GATE_BIASED"),
+            reads("gate_bias", f32, ("max(EXPERTS, 1) * ROWS",), when="GATE_BIASED"),
             updates("out", f32, ("capacity", "ROWS"), tolerance=tolerance),
         ),
     )
@@ -61,7 +61,8 @@ def _project_qkv(tolerance: Tolerance) -> Contract:
             *_PAGES,
             reads("x", f32, ("capacity", "COLUMNS")),
             *_INPUTS,
-            *(_packed(name) for name in ("query", "key", "value")),
+            _packed("query"),
+            *(_packed(name, when="STORED") for name in ("key", "value")),
             reads("query_bias", f32, ("HEADS * SIZE",), when="QUERY_BIASED"),
             reads("key_bias", f32, ("KV_HEADS * SIZE",), when="KEY_BIASED"),
             reads("value_bias", f32, ("KV_HEADS * SIZE",), when="VALUE_BIASED"),
@@ -83,7 +84,7 @@ def _combine(tolerance: Tolerance) -> Contract:
             reads("slot_of_choice", i32, ("capacity", "USED")),
             reads("shares", f32, ("capacity", "USED")),
             reads("outputs", f32, ("capacity * USED", "WIDTH")),
-            updates("x", f32, ("capacity", "WIDTH"), tolerance=tolerance),
+            updates("out", f32, ("capacity", "WIDTH"), tolerance=tolerance),
         ),
     )
 
@@ -111,8 +112,41 @@ TURNS = Contract(
         _COUNT,
         reads("positions", i32, ("capacity",)),
         reads("frequencies", np.float64, ("pairs",)),
-        writes("out", f32, ("capacity", "2 * pairs"), tolerance=Tolerance(absolute=1e-7)),
+        writes("out", f32, ("capacity", "size"), tolerance=Tolerance(of_peak=1e-7)),
     ),
+    {"magnitude": float},
+)
+
+BLEND = Contract(
+    "blend",
+    (
+        _COUNT,
+        reads("x", f32, ("capacity", "WIDTH")),
+        reads("norm_weight", f32, ("RUN",), when="NORMED"),
+        reads("gate", f32, ("capacity", "GATE_WIDTH"), when="GATE_WIDTH"),
+        reads("residual", f32, ("capacity", "WIDTH"), when="ADDED"),
+        reads("factor", f32, (1,), when="FACTORED"),
+        writes("out", f32, ("capacity", "WIDTH"), tolerance=Tolerance(of_peak=1e-6)),
+    ),
+    {"gate_first": int, "epsilon": float, "scale": float},
+)
+
+DELTA_RULE = Contract(
+    "delta_rule",
+    (
+        _COUNT,
+        *_PAGES[:2],
+        reads("x", f32, ("capacity", "CHANNELS")),
+        reads("steps", f32, ("capacity", "VALUE_HEADS")),
+        reads("strengths", f32, ("capacity", "VALUE_HEADS")),
+        reads("filters", f32, ("TAPS", "CHANNELS")),
+        reads("step_biases", f32, ("VALUE_HEADS",)),
+        reads("rates", f32, ("VALUE_HEADS",)),
+        scratch("convolved", f32, ("capacity", "CHANNELS")),
+        updates("states", f32, ("state_rows", "state_width")),
+        writes("out", f32, ("capacity", "VALUE_HEADS * VALUE_SIZE"), tolerance=FLOAT_SUMS),
+    ),
+    {"first": int},
 )
 
 ATTEND = Contract(
@@ -122,6 +156,7 @@ ATTEND = Contract(
         *_PAGES,
         reads("queries", f32, ("capacity", "HEADS * SIZE")),
         reads("pool", "KV", _POOL_SHAPE),
+        reads("sinks", f32, ("HEADS",), when="SINKS"),
         scratch(
             "partials",
             f32,
@@ -137,6 +172,7 @@ ROUTE = Contract(
     (
         _COUNT,
         reads("scores", f32, ("capacity", "EXPERTS")),
+        reads("expert_scales", f32, ("EXPERTS",), when="SCALED"),
         writes("shares", f32, ("capacity", "USED"), tolerance=FLOAT_SUMS),
         writes("slot_of_choice", i32, ("capacity", "USED")),
         writes("token_of_slot", i32, ("capacity * USED",)),

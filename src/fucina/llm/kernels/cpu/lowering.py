@@ -58,6 +58,10 @@ class CpuBackend(Backend):
                 return [self._turns(operation)]
             case ops.Product():
                 return [self._product(operation, workspace)]
+            case ops.Blend():
+                return [self._blend(operation)]
+            case ops.DeltaRule():
+                return [self._delta_rule(operation, workspace)]
             case ops.ProjectQkv():
                 return [self._project_qkv(operation, workspace)]
             case ops.Attend():
@@ -103,6 +107,57 @@ class CpuBackend(Backend):
             count=op.batch.count,
             positions=op.batch.positions,
             frequencies=op.frequencies,
+            magnitude=op.magnitude,
+            out=op.out,
+        )
+
+    def _blend(self, op: ops.Blend) -> Launch:
+        width = op.x.shape[1]
+        kernel = self._kernel(
+            contracts.BLEND,
+            WIDTH=width,
+            RUN=op.norm.weight.shape[0] if op.norm else width,
+            NORMED=op.norm is not None,
+            GATE_WIDTH=op.gate.shape[1] if op.gate else 0,
+            ADDED=op.residual is not None,
+            FACTORED=op.factor is not None,
+        )
+        return kernel.bind(
+            count=op.count,
+            x=op.x,
+            norm_weight=op.norm.weight if op.norm else None,
+            epsilon=op.norm.epsilon if op.norm else 0.0,
+            gate=op.gate,
+            gate_first=op.gate_first,
+            residual=op.residual,
+            scale=op.scale,
+            factor=op.factor,
+            out=op.out,
+        )
+
+    def _delta_rule(self, op: ops.DeltaRule, workspace: Workspace) -> Launch:
+        kernel = self._kernel(
+            contracts.DELTA_RULE,
+            KEY_HEADS=op.heads.keys,
+            VALUE_HEADS=op.heads.values,
+            KEY_SIZE=op.heads.key_size,
+            VALUE_SIZE=op.heads.value_size,
+            TAPS=op.heads.taps,
+            CHANNELS=op.heads.channels,
+        )
+        return kernel.bind(
+            count=op.batch.count,
+            positions=op.batch.positions,
+            sequences=op.batch.sequences,
+            x=op.x,
+            steps=op.steps,
+            strengths=op.strengths,
+            filters=op.filters,
+            step_biases=op.step_biases,
+            rates=op.rates,
+            convolved=workspace(op.x.shape, np.float32),
+            states=op.states,
+            first=op.first,
             out=op.out,
         )
 
@@ -123,9 +178,10 @@ class CpuBackend(Backend):
             GATE_BIASED=op.gate is not None and gate.bias is not None,
             ACTIVATION=(op.activation or "no_activation").upper(),
             SCALE=float(op.scale),
+            CAP=float(op.cap),
             ACCUMULATE=op.accumulate,
             GATHER=op.rows is not None,
-            EXPERTS=routed is not None,
+            EXPERTS=op.affine.weights.experts,
         )
         return kernel.bind(
             **buffers,
@@ -143,18 +199,21 @@ class CpuBackend(Backend):
 
     def _project_qkv(self, op: ops.ProjectQkv, workspace: Workspace) -> Launch:
         parts = {"QUERY": op.query, "KEY": op.key, "VALUE": op.value}
-        matrices = {name: part.weights for name, part in parts.items()}
+        matrices = {name: (part or op.query).weights for name, part in parts.items()}
         constants, buffers = _inputs(matrices, op.norm, op.x.shape[0], workspace)
         for name, part in parts.items():
-            constants[f"{name}_BYTES"] = _packed_size(part.weights)
-            constants[f"{name}_BIASED"] = part.bias is not None
-            buffers |= {name.lower(): part.weights.data, f"{name.lower()}_bias": part.bias}
+            constants[f"{name}_BYTES"] = _packed_size(matrices[name])
+            constants[f"{name}_BIASED"] = part is not None and part.bias is not None
+            if part:
+                buffers |= {name.lower(): part.weights.data, f"{name.lower()}_bias": part.bias}
         if op.head_norms:
             buffers |= {"query_norm": op.head_norms[0].weight, "key_norm": op.head_norms[1].weight}
         kernel = self._kernel(
             contracts.PROJECT_QKV[bool(constants["ROUNDED_INPUT"])],
             **constants,
             **_head_constants(op.kv),
+            STORED=op.key is not None,
+            NORMED_VALUES=op.normed_values,
             ROTARY=op.turns is not None,
             HEAD_NORMS=op.head_norms is not None,
             HEAD_EPSILON=float(op.head_norms[0].epsilon) if op.head_norms else 0.0,
@@ -170,12 +229,17 @@ class CpuBackend(Backend):
             SEGMENT=SEGMENT,
             SCALE=float(op.scale),
             WINDOW=op.window,
+            SINKS=op.sinks is not None,
         )
         segments = ceil_div(op.batch.page_table.shape[1] * ops.PAGE, SEGMENT)
         shape = (SPLIT_TOKENS, op.kv.heads.query, segments, op.kv.heads.size + 2)
         partials = workspace(shape, np.float32)
         return kernel.bind(
-            **_paging(op.batch, op.kv), queries=op.queries, partials=partials, out=op.out
+            **_paging(op.batch, op.kv),
+            queries=op.queries,
+            sinks=op.sinks,
+            partials=partials,
+            out=op.out,
         )
 
     def _mix_experts(self, op: ops.MixExperts, workspace: Workspace) -> list[Launch]:
@@ -193,24 +257,35 @@ class CpuBackend(Backend):
             "slot_of_choice": workspace((capacity, op.used), np.int32),
         }
 
-        score = ops.Product(op.count, op.x, ops.Affine(op.router), scores, op.norm)
-        route = self._kernel(
-            contracts.ROUTE, EXPERTS=experts, USED=op.used, TOKEN_BLOCK=TOKEN_BLOCK
+        router, gate, up, down = op.affines
+        score = ops.Product(
+            op.count, op.x, router, scores, op.router_norm or op.norm, scale=op.router_scale
         )
-        gate, up = ops.Affine(op.gate), ops.Affine(op.up)
+        route = self._kernel(
+            contracts.ROUTE,
+            EXPERTS=experts,
+            USED=op.used,
+            TOKEN_BLOCK=TOKEN_BLOCK,
+            SCALED=op.expert_scales is not None,
+        )
         widen = ops.Product(
             slot_count, op.x, up, hidden, op.norm, gate, op.activation, rows=token_of_slot
         )
-        narrow = ops.Product(slot_count, hidden, ops.Affine(op.down), outputs)
+        narrow = ops.Product(slot_count, hidden, down, outputs)
         quantised = any(weights.format.quantised for weights in (op.gate, op.up, op.down))
         combine = self._kernel(
-            contracts.COMBINE[quantised], USED=op.used, WIDTH=width, SCALE=float(op.scale)
+            contracts.COMBINE[quantised],
+            USED=op.used,
+            WIDTH=width,
+            SCALE=float(op.scale),
+            ACCUMULATE=op.out is None,
         )
         return [
             self._product(score, workspace),
             route.bind(
                 **choices,
                 scores=scores,
+                expert_scales=op.expert_scales,
                 token_of_slot=token_of_slot,
                 slot_count=slot_count,
                 blocks=routed.blocks,
@@ -218,7 +293,7 @@ class CpuBackend(Backend):
             ),
             self._product(widen, workspace, routed),
             self._product(narrow, workspace, routed),
-            combine.bind(**choices, outputs=outputs, x=op.x),
+            combine.bind(**choices, outputs=outputs, out=op.out or op.x),
         ]
 
     def _sample(self, op: ops.Sample, workspace: Workspace) -> Launch:

@@ -3,13 +3,28 @@
 // has chosen the token blocks, and each names its own matrix.
 #include "multiply.h"
 
-enum { NO_ACTIVATION, SILU, GELU_TANH };
+enum { NO_ACTIVATION, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU };
 enum { PANELS = CEIL_DIV(ROWS, PANEL) };
 
-// Both activations are x times a sigmoid.
+// Each activation is a sigmoid, or x times one.
 INLINE vf32 activate(vf32 x) {
-    const vf32 argument = ACTIVATION == SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
-    return x / (1.0f + exp_f32(-argument));
+    const vf32 argument = ACTIVATION == GELU_TANH ? x * (1.5957691216f + 0.0713548163f * x * x)
+                          : ACTIVATION == CLAMPED_SWIGLU ? 1.702f * x
+                                                         : x;
+    return (ACTIVATION == SIGMOID ? splat_f32(1) : x) / (1.0f + exp_f32(-argument));
+}
+
+// A NaN passes the clamps, since it is their second argument.
+INLINE vf32 apply_gate(vf32 gate, vf32 up) {
+    if (ACTIVATION != CLAMPED_SWIGLU)
+        return up * activate(gate);
+    const vf32 limit = splat_f32(7);
+    return (max_f32(-limit, min_f32(limit, up)) + 1.0f) * activate(min_f32(limit, gate));
+}
+
+INLINE vf32 soft_cap(vf32 y, float cap) {
+    const vf32 growth = exp_f32(y * (2 / cap));
+    return cap * ((growth - 1.0f) / (growth + 1.0f));
 }
 
 INLINE void finish_row(float *out, int width, const float *sums, const float *gates) {
@@ -20,8 +35,8 @@ INLINE void finish_row(float *out, int width, const float *sums, const float *ga
     UNROLL for (int i = 0; i < PANEL; i += LANES) {
         vf32 y = load_f32(sums + i);
         if (ACTIVATION)
-            y = GATED ? y * activate(load_f32(gates + i)) : activate(y);
-        y *= SCALE;
+            y = GATED ? apply_gate(load_f32(gates + i), y) : activate(y);
+        y = CAP > 0 ? soft_cap(y * SCALE, CAP) : y * SCALE;
         store_f32(target + i, ACCUMULATE ? load_f32(target + i) + y : y);
     }
     if (width < PANEL)
@@ -32,6 +47,12 @@ INLINE TokenBlock token_block(const Operands *op, int index, int count) {
     const int first = index * TOKEN_BLOCK;
     return EXPERTS ? op->blocks[index]
                    : (TokenBlock){.first = first, .count = MIN(TOKEN_BLOCK, count - first)};
+}
+
+INLINE Matrix with_bias_of(Matrix matrix, int expert) {
+    if (EXPERTS && matrix.bias)
+        matrix.bias += expert * ROWS;
+    return matrix;
 }
 
 KERNEL void product(const Operands *op, Worker *worker) {
@@ -57,9 +78,11 @@ KERNEL void product(const Operands *op, Worker *worker) {
         const int panel = task % PANELS;
         const Inputs inputs = inputs_from(op, block.first);
         float *out = op->out + (int64_t)block.first * ROWS + panel * PANEL;
-        apply_panel(matrix, block.expert, panel, inputs, block.count, sums);
+        apply_panel(with_bias_of(matrix, block.expert), block.expert, panel, inputs, block.count,
+                    sums);
         if (GATED)
-            apply_panel(gate, block.expert, panel, inputs, block.count, gates);
+            apply_panel(with_bias_of(gate, block.expert), block.expert, panel, inputs, block.count,
+                        gates);
         const int width = ROWS % PANEL && panel == PANELS - 1 ? ROWS % PANEL : PANEL;
         for (int t = 0; t < block.count; t++)
             finish_row(out + (int64_t)t * ROWS, width, sums[t], gates[t]);

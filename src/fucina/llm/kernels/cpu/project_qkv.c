@@ -9,7 +9,7 @@ enum {
     QUERY_ROWS = HEADS * SIZE,
     KV_ROWS = KV_HEADS * SIZE,
     QUERY_BANDS = CEIL_DIV(QUERY_ROWS, BAND),
-    KV_BANDS = CEIL_DIV(KV_ROWS, BAND),
+    KV_BANDS = STORED ? CEIL_DIV(KV_ROWS, BAND) : 0,
     BANDS = QUERY_BANDS + 2 * KV_BANDS,
     QUERIES = VALUES + 1,
 };
@@ -36,7 +36,7 @@ INLINE void normalise_head(vf32 *head, const float *weight) {
         squares = fma_f32(head[v], head[v], squares);
     const float factor = 1 / sqrtf(sum_lanes(squares) / SIZE + HEAD_EPSILON);
     for (int v = 0; v < SIZE / LANES; v++)
-        head[v] *= factor * load_f32(weight + v * LANES);
+        head[v] *= weight ? factor * load_f32(weight + v * LANES) : splat_f32(factor);
 }
 
 // `turns` holds a cosine and a sine for each pair of lanes.
@@ -87,6 +87,8 @@ INLINE void finish_band(const Operands *op, Band band, int token, vf32 *y) {
     const int vectors = MIN(BAND, band.matrix.rows - band.row) / LANES;
     if (HEAD_NORMS && band.part != VALUES)
         normalise_head(y, band.part == QUERIES ? op->query_norm : op->key_norm);
+    if (NORMED_VALUES && band.part == VALUES)
+        normalise_head(y, NULL);
     for (int v = 0; ROTARY && band.part != VALUES && v < vectors; v++)
         y[v] = turn(y[v], load_f32(op->turns + token * SIZE + (band.row + v * LANES) % SIZE));
     if (band.part == QUERIES)

@@ -43,8 +43,11 @@ static void sort_choices(const Operands *op, int choices) {
 
 KERNEL void route(const Operands *op, Worker *worker) {
     for_each_task(token, worker, *op->count) {
-        choose(op->scores + token * EXPERTS, op->slot_of_choice + token * USED,
-               op->shares + token * USED);
+        int32_t *chosen = op->slot_of_choice + token * USED;
+        float *shares = op->shares + token * USED;
+        choose(op->scores + token * EXPERTS, chosen, shares);
+        for (int i = 0; SCALED && i < USED; i++)
+            shares[i] *= op->expert_scales[chosen[i]];
     }
     barrier(worker);
     if (worker->thread == 0)

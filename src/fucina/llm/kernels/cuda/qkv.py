@@ -34,6 +34,8 @@ def _store_heads_contract(tolerance: Tolerance) -> Contract:
 
 
 def lower_qkv(context: Context, op: ProjectQkv) -> list[Launch]:
+    assert op.key
+    assert op.value
     product = Product(op.batch.count, op.x, op.query, op.queries, op.norm)
     if not (op.head_norms or op.kv.quantised):
         return lower_product(context, Job(product, (op.key, op.value), paged=op))
