@@ -8,12 +8,14 @@ The spelling is then encoded as any other text would be in that place.
 import os
 import re
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from fucina.errors import InputError, UnsupportedError
 from fucina.llm.text import keys
+from fucina.llm.text.calls import form_of, write_calls
+from fucina.llm.text.channels import Call
 
 MAX_NESTING = 64
 
@@ -27,20 +29,22 @@ class ChatFormat:
     """A model's chat templates, with the tokens that they may write."""
 
     def __init__(
-        self, metadata: keys.Metadata, named_tokens: Mapping[str, str], controls: Collection[str]
+        self, metadata: keys.Metadata, named_tokens: Mapping[str, str], controls: Mapping[str, int]
     ) -> None:
         self.template = keys.scalar(metadata, keys.CHAT_TEMPLATE, "")
-        self._tool_template = keys.scalar(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", "")
+        self.tool_template = keys.scalar(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", "")
         self._named_tokens = named_tokens
-        self._controls = controls
+        self.controls = controls
         # Random, so that no text holds it; digits, so that `tojson` and `upper` leave it whole.
         self.guard = str(int.from_bytes(os.urandom(16)) | 1 << 127)
 
-    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        """Return the prompt, with its guards."""
+    def render(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any], continued: bool = False
+    ) -> str:
+        """Return the prompt, with its guards. If `continued`, it ends inside the last message."""
         from fucina.llm.text.template import render
 
-        source = (arguments.get("tools") is not None and self._tool_template) or self.template
+        source = (arguments.get("tools") is not None and self.tool_template) or self.template
         if not source:
             raise UnsupportedError(
                 "The model has no chat template, so it takes no messages. "
@@ -53,7 +57,20 @@ class ChatFormat:
             )
         checked = [_checked(message, index) for index, message in enumerate(messages)]
         variables = self._guarded({**arguments, "messages": checked}, MAX_NESTING)
-        return render(source, {"tools": None, "documents": None, **self._named_tokens, **variables})
+        # Granite's template teaches calls but can't write them. Their opening token gets no guard.
+        if "tool_calls" not in source and (form := form_of(source)):
+            for index, message in enumerate(variables["messages"]):
+                if calls := message.pop("tool_calls", None):
+                    written = write_calls(form, _calls_of(calls, index))
+                    message["content"] = message.get("content", "") + written
+        end = self.guard[::-1]
+        if continued:
+            last = variables["messages"][-1]
+            last["content"] = last.get("content", "") + end
+        text = render(source, {"tools": None, "documents": None, **self._named_tokens, **variables})
+        if continued and end not in text:
+            raise InputError("The chat template drops the last message, so it can't be continued.")
+        return text[: text.rindex(end)] if continued else text
 
     def _guarded(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
@@ -88,17 +105,17 @@ class ChatFormat:
         for stop in range(start + 1, len(text) + 1):
             if (beginning := text[start:stop]) not in self._beginnings:
                 return False
-            if stop >= end or beginning in self._controls:
+            if stop >= end or beginning in self.controls:
                 return True
         return False
 
     @cached_property
     def _beginnings(self) -> set[str]:
-        return {text[:stop] for text in self._controls for stop in range(1, len(text) + 1)}
+        return {text[:stop] for text in self.controls for stop in range(1, len(text) + 1)}
 
     @cached_property
     def _openings(self) -> re.Pattern[str]:
-        first = sorted({re.escape(text[0]) for text in self._controls})
+        first = sorted({re.escape(text[0]) for text in self.controls})
         return re.compile("|".join(first) or "(?!)")
 
 
@@ -122,6 +139,19 @@ def _checked(message: object, index: int) -> dict[str, Any]:
     for field in _REASONING_FIELDS:  # Templates read it under either of the first two names.
         if (reasoning := message.get(field)) is not None:
             return {"thinking": reasoning, **checked, "reasoning_content": reasoning}
+    return checked
+
+
+def _calls_of(calls: object, index: int) -> list[Call]:
+    checked = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        match call.get("function", call) if isinstance(call, dict) else call:
+            case {"name": str(name), "arguments": dict(arguments)}:
+                checked.append(Call(name, arguments))
+            case _:
+                raise InputError(
+                    f"A tool call in messages[{index}] needs a name, and an object of arguments."
+                )
     return checked
 
 

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Sequence
 
 from fucina.errors import InputError
+from fucina.llm.text.channels import start_of_unfinished
 from fucina.llm.text.tokenizer import Tokenizer
 
 MAX_STOP_STRINGS = 64
@@ -50,7 +51,7 @@ class TextStream:
             if (start := text.find(stop)) >= 0:
                 found.append((start + len(stop), start, stop))
             else:
-                safe = min(safe, _start_of_unfinished(stop, text))
+                safe = min(safe, start_of_unfinished(stop, text))
         if found:
             _, start, self.stop_string = min(found)
             self._held = ""
@@ -62,14 +63,6 @@ class TextStream:
         """Return what was held back. A character that the last token left unfinished is dropped."""
         text, self._held = self._held, ""
         return text
-
-
-def _start_of_unfinished(stop: str, text: str) -> int:
-    """Return where the longest end of `text` that begins `stop` starts, or else its length."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
 
 
 def _checked_stops(stop: Sequence[str]) -> tuple[str, ...]:

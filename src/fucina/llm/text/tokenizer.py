@@ -83,14 +83,17 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         **template_arguments: Any,
     ) -> list[int]:
         """Return the ids of a conversation, as the model's chat template lays it out.
 
         The text of a control token in `messages` or `template_arguments` stays text.
+        `continue_final_message` leaves the last message open, and begins no new one.
         """
-        arguments = {**template_arguments, "add_generation_prompt": add_generation_prompt}
-        return self.encode(self._chat.render(messages, arguments))
+        begins = add_generation_prompt and not continue_final_message
+        arguments = {**template_arguments, "add_generation_prompt": begins}
+        return self.encode(self._chat.render(messages, arguments, continue_final_message))
 
     def decode(self, token_ids: Iterable[SupportsIndex]) -> str:
         """Return the text of the ids, control tokens included. Broken UTF-8 becomes U+FFFD."""

@@ -1,0 +1,139 @@
+"""Write the grammar, in llguidance's Lark, of a reply that must be JSON or must call a tool."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fucina.llm.text.calls import (
+    GRANITE,
+    HARMONY,
+    LLAMA3,
+    QWEN_XML,
+    Form,
+    Tool,
+    properties_of,
+    types_of,
+)
+from fucina.llm.text.channels import END_THINK, THINK
+
+# Without forcing, llguidance never tokenises, and so needs no more than each token's bytes.
+_PREAMBLE = ('%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/")
+# Small models loop on white space where they may, so they get one space at most.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a reply may be: text that fits `schema`, or calls of `tools`."""
+
+    schema: Mapping[str, Any] | None = None
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    parallel: bool = True
+
+    @property
+    def binding(self) -> bool:
+        return self.schema is not None or self.must_call or any(t.strict for t in self.tools)
+
+
+class Grammar:
+    """The rules for one reply. `controls` gives the id of each control token, by its text."""
+
+    def __init__(self, demands: Demands, form: Form, controls: Mapping[str, int]) -> None:
+        self._demands, self._form, self._controls = demands, form, controls
+        self._rules: list[str] = []
+
+    def write(self, thinks: bool, opened: bool) -> str:
+        """Reasoning is left free, if the model `thinks` or the prompt has `opened` a block."""
+        start = self._harmony() if self._form is HARMONY else f"({self._answer()})"
+        if opened or thinks:
+            reasoning = f"{self._through(END_THINK)} GAP?"
+            start = (reasoning if opened else f"({self._mark(THINK)} {reasoning})?") + f" {start}"
+        return "\n".join([*_PREAMBLE, f"start: {start}", *self._rules])
+
+    def _answer(self) -> str:
+        demands, form = self._demands, self._form
+        text = "TEXT" if demands.schema is None else self._json(demands.schema, strict=True)
+        if not demands.tools:
+            return text
+        one, opening = self._rule(" | ".join(map(self._call, demands.tools))), form.opening
+        if form is GRANITE:
+            more = f'(", " {one})*' if demands.parallel else ""
+            calls = f'"[" {one} {more} "]"'
+        elif form is LLAMA3:
+            if demands.schema is None and not demands.must_call:
+                text = r"/[^{\s](?s:.*)/"
+            calls = f"{self._mark(opening)}? {one}"
+            return calls if demands.must_call else f"{text} | {calls}"
+        else:
+            calls = f'"\\n" {one} "\\n" {self._mark(form.closing)}'
+            calls += f' ("\\n" {self._mark(opening)} {calls})*' if demands.parallel else ""
+        if demands.must_call:
+            return f"{self._mark(opening)} {calls}"
+        lead = self._through(opening) if demands.schema is None else self._mark(opening)
+        return f"{text} | {lead} {calls}"
+
+    def _harmony(self) -> str:
+        demands, channel, body = self._demands, self._mark("<|channel|>"), self._mark("<|message|>")
+        typed = f'(" " {self._mark("<|constrain|>")}? "json")? {body}'
+        ends = [
+            f"{channel} {_quoted(f'commentary to=functions.{tool.name}')} {typed} "
+            + self._arguments(tool)
+            for tool in demands.tools
+        ]
+        if not demands.must_call:
+            text = "TEXT" if demands.schema is None else self._json(demands.schema, strict=True)
+            ends.append(f'{channel} "final" {typed} {text}')
+        again = f'{self._through("<|end|>")} {self._mark("<|start|>")} "assistant"'
+        return f'({channel} "analysis" {body} {again})? ({" | ".join(ends)})'
+
+    def _call(self, tool: Tool) -> str:
+        if self._form is QWEN_XML:
+            parameters = " ".join(self._parameter(tool, key) for key in properties_of(tool))
+            head = _quoted(f"<function={tool.name}>\n")
+            return f'{head} {parameters} "</function>"'
+        field = "parameters" if self._form is LLAMA3 else "arguments"
+        head = _quoted(f'{{"name": {_quoted(tool.name)}, "{field}": ')
+        return f'{head} {self._arguments(tool)} "}}"'
+
+    def _parameter(self, tool: Tool, key: str) -> str:
+        schema, closing = properties_of(tool)[key], "\n</parameter>\n"
+        if "string" not in types_of(schema):
+            shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
+            whole = shared | schema if isinstance(schema, dict) else {}
+            value = f"{self._json(whole, tool.strict)} {_quoted(closing)}"
+        elif isinstance(words := schema.get("enum"), list) and words:
+            value = f"({' | '.join(_quoted(f'{word}{closing}') for word in words)})"
+        else:
+            value = self._through(closing)
+        required = tool.parameters.get("required")
+        optional = "" if isinstance(required, list) and key in required else "?"
+        head = _quoted(f"<parameter={key}>\n")
+        return f"({head} {value}){optional}"
+
+    def _arguments(self, tool: Tool) -> str:
+        return self._json({"type": "object", **tool.parameters}, tool.strict)
+
+    def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
+        """A keyword that can't be enforced is an error if `strict`, and is passed over if not."""
+        options = {**_LAYOUT, "lenient": not strict, "coerce_one_of": not strict}
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
+
+    def _mark(self, text: str) -> str:
+        return f"<[{self._controls[text]}]>" if text in self._controls else _quoted(text)
+
+    def _through(self, marker: str) -> str:
+        """Any text, up to and with the first `marker`."""
+        if marker in self._controls:
+            return f"TEXT {self._mark(marker)}"
+        return self._rule(f"TEXT {_quoted(marker)}", "[lazy]")
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
