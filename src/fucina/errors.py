@@ -21,6 +21,14 @@ class CapacityError(FucinaError):
     """The work does not fit in the context, the memory or the disk."""
 
 
+class ContextError(CapacityError):
+    """A prompt leaves no room in the context."""
+
+
+class QueueFullError(CapacityError):
+    """Too many requests are waiting. The same one may succeed later."""
+
+
 class StorageError(FucinaError):
     """A file could not be fetched, read or written."""
 

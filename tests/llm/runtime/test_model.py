@@ -194,11 +194,14 @@ def test_abandoned_streams_give_their_pages_back(model):
         if attempt % 2:
             stream.close()
         del stream
-    assert model._engine.pages.free_pages == model._engine.pages.pages
+    model.generate(PROMPT, max_tokens=1)
+    with model._runtime.turn() as loaded:
+        loaded.scheduler.cache.clear()
+    assert model._runtime.status()["pool_tokens_used"] == 0
 
 
 def test_closing_frees_the_engine_even_under_an_open_stream(model):
-    stream, engine = model.stream(PROMPT, **LONG), weakref.ref(model._engine)
+    stream, engine = model.stream(PROMPT, **LONG), weakref.ref(model._runtime._loaded().engine)
     next(stream)
     model.close()
     gc.collect()

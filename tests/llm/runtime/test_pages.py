@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fucina.errors import CapacityError
 from fucina.llm.kernels.operations import PAGE
-from fucina.llm.runtime.pages import PageBook, fitting_groups
+from fucina.llm.runtime.pages import PageBook
 
 MOVES = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 6 * PAGE)), max_size=40)
 
@@ -40,11 +40,19 @@ def test_a_batch_gets_its_pages_whole_or_not_at_all():
     with pytest.raises(CapacityError, match="2 sequences are already open"):
         book.open()
     book.close(first)
-    assert book.open().slot == first.slot
+    assert book.open().slot == 0
 
 
-def test_groups_fit_the_pool_and_the_step():
-    lengths = [PAGE * 3, 1, 1, 1, 1, PAGE + 1, PAGE * 4]
-    groups = [lengths[group] for group in fitting_groups(lengths, pages=4, most=3)]
-    assert groups == [[PAGE * 3, 1], [1, 1, 1], [PAGE + 1], [PAGE * 4]]
-    assert fitting_groups([], pages=4, most=3) == []
+def test_a_shared_page_is_copied_for_the_first_to_write_to_it():
+    book = PageBook(pages=4, slots=2)
+    first = book.open()
+    book.make_room({first: PAGE + 5})
+    first.length = PAGE + 5
+    second = book.share(first, PAGE + 2)
+    assert (second.pages, book.free_pages) == ([0, 1], 2)
+    assert book.make_room({second: PAGE + 3, first: PAGE + 6}) == [(2, 1)]
+    assert (first.pages, second.pages) == ([0, 1], [0, 2])
+    book.close(first)
+    assert book.free_pages == 2
+    book.close(second)
+    assert book.free_pages == 4

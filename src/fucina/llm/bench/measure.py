@@ -13,8 +13,10 @@ from fucina.llm.gguf import Metadata
 from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
-from fucina.llm.runtime.model import Model, Options
+from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import weights_of
+from fucina.llm.runtime.requests import Options
+from fucina.llm.runtime.runtime import Runtime
 
 _SIZES = ("ROWS", "ROWS0", "COLUMNS")  # The constants that tell one product from another.
 _OPTIONS = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
@@ -57,7 +59,7 @@ class Speed:
 
 
 def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Speed]:
-    model, rng = Model(engine, metadata), random.Random(0)
+    model, rng = Model(Runtime(engine, metadata)), random.Random(0)
 
     def tokens(count: int) -> list[int]:
         return [rng.randrange(engine.vocabulary) for _ in range(max(count, 1))]

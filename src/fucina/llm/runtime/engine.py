@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import abc
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,35 +19,33 @@ from fucina.llm.runtime.memory import Limits, output_buckets, plan_memory, resid
 from fucina.llm.runtime.pages import PageBook, Sequence
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.sampling import Draw
+from fucina.llm.runtime.state import Home, StateStore
 from fucina.llm.runtime.step import Step
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Tokens that continue a sequence. The last `len(draws)` of them each get logits and a draw."""
+class Chunk(NamedTuple):
+    """Tokens that continue a sequence. The last `len(draws)` of them each get logits and a draw.
+
+    With `fed`, that draw of the step before replaces the first token, without the host seeing it.
+    """
 
     sequence: Sequence
     tokens: abc.Sequence[int]
     draws: abc.Sequence[Draw] = ()
+    fed: int | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Submitted:
-    """A step that the device may still be running."""
+def no_choice() -> NumericalError:
+    """Return the error that a draw of `NOT_FINITE` stands for."""
+    return NumericalError(
+        "No token can be chosen: the logits hold NaN or infinity, or every token is "
+        "forbidden. The weights may be damaged (`fucina verify` checks a file), or the "
+        "keys and values may pass the range of float16 (try kv f32)."
+    )
 
-    draws: int
-    read: abc.Callable[[], Array]
 
-    def tokens(self) -> list[int]:
-        """Wait for the step, and return the tokens that it drew."""
-        drawn: list[int] = self.read().tolist()[: self.draws]
-        if NOT_FINITE in drawn:
-            raise NumericalError(
-                "No token can be chosen: the logits hold NaN or infinity, or every token is "
-                "forbidden. The weights may be damaged (`fucina verify` checks a file), or the "
-                "keys and values may pass the range of float16 (try kv f32)."
-            )
-        return drawn
+Submitted = abc.Callable[[], list[int]]
+"""Waits for a step that the device may still be running, and returns its draws."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,15 @@ class Engine:
         )
         for rope, buffer in self._resident.frequencies.items():
             device.write(buffer, self._frequencies(rope))
+        resident = self._resident
+        home = Home(device, resident.pool, resident.page_table, None)
+        self.state = StateStore(self.pages, [home])
+        self.max_adjustments = resident.adjustments.shape[0]
+        self.asynchronous = device.asynchronous
         self._scratch = device.allocate((plan.scratch_bytes,), np.uint8)
         self._recordings: dict[tuple[int, int], _Recording] = {}
         self._last = self._recording(1, 1)
-        self._submitted: Submitted | None = None
+        self._draws = 0
 
     def step(self, chunks: abc.Sequence[Chunk]) -> list[int]:
         """Extend each chunk's sequence, and return the tokens drawn, in order.
@@ -98,38 +102,43 @@ class Engine:
         """
         submitted = self.submit(chunks)
         try:
-            return submitted.tokens()
+            if NOT_FINITE in (drawn := submitted()):
+                raise no_choice()
         except BaseException:
             for chunk in chunks:
                 self.pages.rewind(chunk.sequence, chunk.sequence.length - len(chunk.tokens))
             raise
+        return drawn
 
-    def submit(self, chunks: abc.Sequence[Chunk], feed: Submitted | None = None) -> Submitted:
-        """Start a step without waiting for it. The draws of `feed` replace its first tokens."""
+    def submit(self, chunks: abc.Sequence[Chunk]) -> Submitted:
+        """Start a step without waiting for it."""
         count = sum(len(chunk.tokens) for chunk in chunks)
         draws = [draw for chunk in chunks for draw in chunk.draws]
         recording = self._recording(count, len(draws))
         self._make_room(chunks)
         self._describe_tokens(recording.inputs, chunks)
         self._describe_draws(recording, draws)
-        if feed is not None and feed is not self._submitted:  # Another step has overwritten them.
-            recording.inputs["tokens"][: feed.draws] = feed.tokens()
         self.device.write(recording.step.inputs, recording.inputs)
-        if feed is not None and feed is self._submitted:
-            self.device.copy(
-                recording.step.tokens[: feed.draws], self._resident.drawn[: feed.draws]
-            )
-        self._last, self._submitted = recording, None
+        for token, draw, length in _fed_runs(chunks):
+            tokens = recording.step.tokens[token : token + length]
+            self.device.copy(tokens, self._resident.drawn[draw : draw + length])
+        self._last, self._draws = recording, len(draws)
         recording.program.replay()
-        self._submitted = Submitted(len(draws), self.device.read_later(recording.step.drawn))
+        read = self.device.read_later(recording.step.drawn)
         for chunk in chunks:
             chunk.sequence.length += len(chunk.tokens)
-        return self._submitted
+        return lambda: read().tolist()[: len(draws)]
 
-    def logits(self) -> Array:
+    def logits(self, rows: slice = slice(None)) -> Array:
         """Return the logits of the last step's draws, as they were before any adjustment."""
-        rows = self._submitted.draws if self._submitted else 0
-        return self.device.read(self._last.step.logits[:rows])
+        return self.device.read(self._last.step.logits[: self._draws][rows])
+
+    def record_all(self) -> None:
+        """Compile and record every size of step now, so that no later step waits for that."""
+        for count in self._buckets:
+            for outputs in self._output_buckets:
+                if outputs <= count:
+                    self._recording(count, outputs)
 
     @property
     def last_program(self) -> Program:
@@ -144,16 +153,7 @@ class Engine:
             raise CapacityError(
                 f"A sequence of {longest:,} tokens is past the context of {self.plan.context:,}."
             )
-        grown = self.pages.make_room(lengths)
-        try:
-            for sequence in grown:
-                self.device.commit(self._resident.pool[: self.pages.high_water])
-                row = self._resident.page_table[sequence.slot : sequence.slot + 1]
-                self.device.write(row.view((len(sequence.pages),)), np.array(sequence.pages, "i4"))
-        except BaseException:
-            for sequence in grown:  # Else a later step would trust pages that the device lacks.
-                self.pages.rewind(sequence, sequence.length)
-            raise
+        self.state.make_room(lengths)
 
     def _recording(self, count: int, outputs: int) -> _Recording:
         if not (0 < count <= self.max_tokens and outputs <= self.max_outputs):
@@ -204,3 +204,18 @@ class Engine:
         divisors = self.device.read(self.placement.vector(self._resident.weights, rope.divisors))
         with np.errstate(all="ignore"):  # A damaged divisor shows in the logits, as an error.
             return np.divide(frequencies, divisors, out=frequencies)
+
+
+def _fed_runs(chunks: abc.Sequence[Chunk]) -> list[list[int]]:
+    """Return the first token, first draw and length of each run that one copy can feed."""
+    runs: list[list[int]] = []
+    token, expected = 0, None
+    for chunk in chunks:
+        if chunk.fed is not None:
+            if (token, chunk.fed) == expected:
+                runs[-1][2] += 1
+            else:
+                runs.append([token, chunk.fed, 1])
+            expected = token + 1, chunk.fed + 1
+        token += len(chunk.tokens)
+    return runs

@@ -1,9 +1,10 @@
 """From a source to a model that is ready to run."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from fucina.device import Device, open_device
-from fucina.errors import FormatError, format_bytes
+from fucina.errors import FormatError, InputError, format_bytes
 from fucina.llm.artifact import Blueprint, discard_damaged, open_artifact, quant_of
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.families import build_graph
@@ -14,9 +15,32 @@ from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import Placement
+from fucina.llm.runtime.runtime import Runtime, Serving
 from fucina.llm.sources import GgufPath, SourceName, locate
+from fucina.llm.text import keys
 from fucina.progress import log
 from fucina.storage import cache_dir, require_disk
+
+_DRAFT_SEQUENCES = 8  # Guessing pays only in small batches.
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """The arguments of `load`, and what only a server sets."""
+
+    device: str = "auto"
+    quant: str | None = None
+    kv: str = "f16"
+    threads: int | None = None
+    context: int | None = None
+    deterministic: bool = False
+    draft: SourceName | None = None
+    lookup: bool = False
+    chat_template: str | None = None
+    """Jinja source that replaces the model's own templates."""
+    memory: int | None = None
+    """The most bytes that the model, its pool and its draft are planned for."""
+    queue: int | None = None
 
 
 def load(
@@ -28,21 +52,56 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     deterministic: bool = False,
+    draft: SourceName | None = None,
+    lookup: bool = False,
 ) -> Model:
     """Load a hub id, a checkpoint folder or a GGUF file.
 
     A checkpoint is compiled to `quant` (Q8_0 by default) the first time; a GGUF runs as it is.
     `context` defaults to the longest that the model allows and the device's memory holds.
     `deterministic` makes a GPU's logits the same bits for any batch and chunking, as the CPU's are.
+    `draft`, a smaller model with the same vocabulary, and `lookup`, a search in the text so far,
+    guess tokens that the model then checks several at a time. They change only the speed.
     """
-    limits = Limits(context, kv)
-    opened = open_device(device, threads)
+    settings = LoadSettings(device, quant, kv, threads, context, deterministic, draft, lookup)
+    return Model(open_runtime(source, settings))
+
+
+def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
+    limits = Limits(settings.context, settings.kv, memory=settings.memory)
+    device = open_device(settings.device, settings.threads)
     try:
-        engine, artifact = open_engine(source, quant, opened, limits, deterministic)
+        engine, artifact = open_engine(
+            source, settings.quant, device, limits, settings.deterministic
+        )
+        draft = None
+        if settings.draft is not None:
+            draft = _open_draft(settings.draft, engine, artifact, limits)
     except BaseException:
-        opened.close()
+        device.close()
         raise
-    return Model(engine, artifact.metadata)
+    metadata = dict(artifact.metadata)
+    if settings.chat_template is not None:
+        metadata = {k: v for k, v in metadata.items() if not k.startswith(keys.CHAT_TEMPLATE)}
+        metadata[keys.CHAT_TEMPLATE] = settings.chat_template
+    return Runtime(engine, metadata, Serving(draft, settings.lookup, settings.queue))
+
+
+def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: Limits) -> Engine:
+    """Load a draft in the memory that the target's plan leaves."""
+    draft, plan = open_artifact(source), target.plan
+    ours, theirs = (file.metadata.get(keys.TOKENS, []) for file in (artifact, draft))
+    differing = sum(a != b for a, b in zip(ours, theirs, strict=False))
+    if differing > len(ours) // 100:  # Models of one line may name a few special tokens apart.
+        raise InputError(
+            f"{source} cannot draft for this model: {differing:,} of their token ids stand for "
+            "different text. A draft must have the same vocabulary."
+        )
+    free = target.device.free_bytes() - plan.kv_bytes
+    if limits.memory is not None:
+        free = min(free, limits.memory - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes)
+    own = Limits(kv=limits.kv, sequences=_DRAFT_SEQUENCES, memory=max(free, 0))
+    return start_engine(draft, target.device, own)
 
 
 def open_engine(

@@ -35,6 +35,8 @@ class Limits:
     kv: str = "f16"
     sequences: int = 128
     contexts: int = 1
+    memory: int | None = None
+    """The most bytes to plan for, where that is less than the device has free."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.kv, str) or self.kv.lower() not in KV_TYPES:
@@ -87,6 +89,7 @@ def plan_memory(
         return MemoryPlan(context, pool_shape, kv_type, limits.sequences, *sizes)
 
     free = placement.backend.device.free_bytes()
+    free = free if limits.memory is None else min(free, limits.memory)
     # Scratch grows with the context, so it is measured for the longest that could be chosen.
     ceiling = limits.context or min(longest, max(1, free // bytes_per_page) * PAGE)
     scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, 0))

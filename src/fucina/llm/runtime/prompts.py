@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fucina.errors import CapacityError, InputError
+from fucina.errors import ContextError, InputError
 from fucina.llm.text import Tokenizer
 
 Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
@@ -52,7 +52,7 @@ def checked_ids(token_ids: Iterable[Any], vocabulary: int) -> list[int]:
 
 def require_room(tokens: int, context: int, reply: bool) -> None:
     if tokens + reply > context:
-        raise CapacityError(
+        raise ContextError(
             f"The prompt has {tokens:,} tokens, and the context holds {context:,}"
             f"{', the reply included' if reply else ''}. Shorten the prompt, or load the "
             "model with a larger context if it allows one."
@@ -65,7 +65,7 @@ def _refuse_vast(text: str, tokenizer: Tokenizer, context: int) -> None:
     for start in range(0, len(text) - _TEXT_PART, _TEXT_PART):
         tokens += len(tokenizer.encode(text[start : start + _TEXT_PART]))
         if tokens > 2 * context:  # The cuts add a token or two each.
-            raise CapacityError(
+            raise ContextError(
                 f"The prompt has about {tokens:,} tokens in the first {start + _TEXT_PART:,} "
                 f"of its {len(text):,} characters, and the context holds {context:,}."
             )

@@ -1,8 +1,9 @@
 """How a sequence's next token is chosen. The device does the choosing; the host keeps the state."""
 
+import copy
 import math
-import random
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -31,6 +32,8 @@ _MODEL_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _MAX_BIAS = 1e4
+_WORD = 2**64 - 1
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _LEAST_TEMPERATURE = 1e-20  # Anything lower is greedy in effect, and near zero as a float32.
 
 
@@ -101,11 +104,18 @@ GREEDY = Draw(Sampling())
 
 
 class Sampler:
-    """The random numbers and penalties of one sequence."""
+    """The random numbers and penalties of one sequence.
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
+    A token's random number depends on the seed and on `position` alone. So a draw can be made
+    ahead of time, or made again, and two numbers are all the state that a session stores.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Iterable[int], position: int = 0) -> None:
         self._sampling = sampling
-        self._random = random.Random(None if sampling.seed is None else int(sampling.seed) % 2**64)
+        self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) & _WORD
+        self.position = position
+        """How many tokens have been accepted under this seed."""
+        self._key = _scramble(self.seed)
         self._counts: dict[int, int] = {}
         self._rows: dict[int, int] = {}
         self._table = np.zeros(64, ADJUSTMENT)
@@ -120,12 +130,31 @@ class Sampler:
             for token in dict.fromkeys(prompt):
                 self._adjust(token, sampling.repetition_penalty)
 
-    def draw(self) -> Draw:
-        uniform = int(self._random.random() * 2**24) / 2**24  # Exact as a float32, so below 1.
+    @property
+    def adjustment_count(self) -> int:
+        return len(self._rows)
+
+    def draw(self, ahead: int = 0) -> Draw:
+        """Return the draw of the next token, or without penalties, of one further `ahead`."""
+        bits = _scramble(self._key + (self.position + ahead + 1) * _GOLDEN_RATIO)
+        uniform = (bits >> 40) / 2**24  # Exact as a float32, so below 1.
         return Draw(self._sampling, uniform, self._table[: len(self._rows)] if self._rows else None)
+
+    def draws_along(self, guess: Sequence[int]) -> list[Draw]:
+        """Return the draws of the next token, and of the one after each token of `guess`."""
+        draws, sampler = [self.draw()], self
+        for token in guess:
+            sampler = copy.copy(sampler)
+            if self.penalises:
+                sampler._counts, sampler._rows = dict(sampler._counts), dict(sampler._rows)
+                sampler._table = sampler._table.copy()
+            sampler.accept(token)
+            draws.append(sampler.draw())
+        return draws
 
     def accept(self, token: int) -> None:
         """Count a generated token."""
+        self.position += 1
         if self.penalises:
             self._counts[token] = self._counts.get(token, 0) + 1
             self._adjust(token, self._sampling.repetition_penalty)
@@ -138,3 +167,11 @@ class Sampler:
         if count := self._counts.get(token):
             bias -= sampling.presence_penalty + sampling.frequency_penalty * count
         self._table[row] = token, penalty, bias
+
+
+def _scramble(word: int) -> int:
+    """The output function of SplitMix64."""
+    word &= _WORD
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
+    return word ^ word >> 31
