@@ -1,4 +1,5 @@
-// Chooses the scales and codes of a matrix. A task is a strip of rows, and each lane is one of them.
+// Chooses the scales and codes of a matrix. A task is a strip of rows, and each lane is one of
+// them.
 //
 // With FEEDBACK, `triangle` is the factor RᵀDR of the inputs' second moments (see factor.c). A
 // row's loss is then the sum over columns k of D[k] * (error[k] + sum over j > k of R[k][j] *
@@ -192,7 +193,8 @@ static void choose_units(const Operands *op, Strip strip) {
             load_group(op, strip, first, v, &group);
             Grid *fit = &strip.fits[first / GROUP][v];
             Grid *widest = &strip.units[op->order[first] / BLOCK][v];
-            *fit = fit_grid(group.values, group.weights, op->trials, FEEDBACK ? 0 : op->trial_count);
+            *fit =
+                fit_grid(group.values, group.weights, op->trials, FEEDBACK ? 0 : op->trial_count);
             *widest = widen(*widest, *fit);
         }
     }

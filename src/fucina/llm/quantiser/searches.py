@@ -78,7 +78,10 @@ def _pairs(format: Format, count: int) -> Array:
     lowest, highest = _levels(format)
     if coding.has_minimum:
         shifts = np.linspace(-0.45, 0.6, round(count**0.5))
-        pairs = [(lowest, highest), *((lowest - a, highest + b) for a, b in product(shifts, shifts))]
+        pairs = [
+            (lowest, highest),
+            *((lowest - a, highest + b) for a, b in product(shifts, shifts)),
+        ]
     else:
         step = 22 if coding.levels else 1
         inward = 1.2 if coding.bits < 5 else 2.5

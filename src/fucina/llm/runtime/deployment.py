@@ -9,10 +9,11 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fucina.device.host import usable_cores
 from fucina.errors import format_bytes
 from fucina.llm.artifact import check_tensors, rounding
 from fucina.llm.compiler.graph import Matrix, Vector
+from fucina.llm.families import Tensor
 from fucina.llm.formats import Q8_0
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels.backend import PACK_ROWS
@@ -39,7 +41,7 @@ _MAX_BINDING_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     """Rows of a weight that are packed together, and where they go."""
 
     weight: Matrix | Vector
@@ -104,25 +106,31 @@ def _stem(artifact: Path) -> str:
     return hashlib.sha256(os.fsencode(artifact.resolve())).hexdigest()[:24]
 
 
-def _build(path: Path, artifact: GgufFile, placement: Placement, binding: dict[str, Any]) -> None:
-    def pack(piece: _Piece) -> tuple[int, Array]:
-        weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
-        rows = artifact.read_rows(weight.tensor, piece.first_row, piece.rows)
-        stored = artifact.tensors[weight.tensor].format
-        if isinstance(weight, Matrix):
-            if stored != weight_format:
-                rows = rounding.convert(rows, stored, weight_format, repr(weight.tensor))
-            return piece.offset, placement.backend.pack(weight_format, _pair(rows, weight.paired))
-        values = rounding.decode(rows, stored).ravel()
-        return piece.offset, _pair(values[weight.first : weight.first + weight.size], weight.paired)
+def pack_piece(
+    tensors: Mapping[str, Tensor], placement: Placement, piece: Piece
+) -> tuple[int, Array]:
+    """Return a piece's offset among the weights, and what goes there."""
+    weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
+    tensor = tensors[weight.tensor]
+    rows = tensor.read(piece.first_row, piece.rows)
+    if isinstance(weight, Matrix):
+        if tensor.format != weight_format:
+            rows = rounding.convert(rows, tensor.format, weight_format, repr(weight.tensor))
+        return piece.offset, placement.backend.pack(weight_format, _pair(rows, weight.paired))
+    values = rounding.decode(rows, tensor.format).ravel()
+    return piece.offset, _pair(values[weight.first : weight.first + weight.size], weight.paired)
 
+
+def _build(path: Path, artifact: GgufFile, placement: Placement, binding: dict[str, Any]) -> None:
+    tensors = {name: Tensor.in_file(artifact, name) for name in artifact.tensors}
+    pack, all_pieces = partial(pack_piece, tensors, placement), pieces(placement, placement.spans)
     with (
         atomic_write(path) as file,
         progress("Packing weights", placement.size) as advance,
         ThreadPoolExecutor(min(usable_cores(), _MAX_WORKERS)) as pool,
     ):
         digest = hashlib.sha256()
-        for block in _huge_pages(in_order(pool, pack, _pieces(placement)), placement.size):
+        for block in _huge_pages(in_order(pool, pack, all_pieces), placement.size):
             digest.update(block)
             advance(file.write(block))
         tail = json.dumps(binding | {"digest": digest.hexdigest()}).encode()
@@ -148,10 +156,11 @@ def _pair(rows: Array, run: int) -> Array:
     return rows.reshape(-1, 2, run // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _pieces(placement: Placement) -> Iterator[_Piece]:
-    for weight, span in placement.spans.items():
+def pieces(placement: Placement, weights: Iterable[Matrix | Vector]) -> Iterator[Piece]:
+    for weight in weights:
+        span = placement.spans[weight]
         if isinstance(weight, Vector):
-            yield _Piece(weight, 0, 1, span.start)
+            yield Piece(weight, 0, 1, span.start)
             continue
         weight_format, offset = placement.formats[weight.tensor], span.start
         grain = math.lcm(PACK_ROWS, weight.paired or 1)
@@ -159,7 +168,7 @@ def _pieces(placement: Placement) -> Iterator[_Piece]:
         for expert in range(max(weight.experts, 1)):
             for done in range(0, weight.rows, step):
                 rows = min(step, weight.rows - done)
-                yield _Piece(weight, weight.first_row + expert * weight.rows + done, rows, offset)
+                yield Piece(weight, weight.first_row + expert * weight.rows + done, rows, offset)
                 offset += placement.backend.packed_bytes(weight_format, rows, weight.columns)
 
 
