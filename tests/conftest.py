@@ -38,6 +38,14 @@ def cpu():
 
 
 @pytest.fixture(scope="session")
+def avx2(cpu):
+    if cpu.compiler.instruction_set != "AVX-512":
+        pytest.skip("`cpu` is no wider than AVX2 here")
+    with CpuDevice(threads=2, compiler=CCompiler(avx512=False)) as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
 def portable():
     with CpuDevice(threads=2, compiler=CCompiler(portable=True)) as device:
         yield device

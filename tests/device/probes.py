@@ -7,7 +7,7 @@ from fucina.device import Contract, Kernel, Tolerance, reads, scratch, updates, 
 
 def _probe(number, name, *operands, **scalars):
     source = Path(__file__).with_name("probes.c")
-    return Kernel(Contract(name, operands, scalars), source, {"PROBE": number})
+    return Kernel(Contract(name, operands, scalars), source, {"PROBE": number, "MAX_LANES": 16})
 
 
 ROTATE = _probe(

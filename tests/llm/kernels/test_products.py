@@ -6,7 +6,7 @@ import pytest
 from fucina.device import Tolerance
 from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import Heads
-from fucina.llm.formats import BF16, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
+from fucina.llm.formats import BF16, COMMON, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.kernels.operations import NOT_FINITE, Lookup, Product, ProjectQkv, Randomise, Turns
@@ -38,6 +38,8 @@ def test_lookup_returns_the_stored_values(rig, weight_format):
     out = rig.output(37, columns)
     rig.execute(Lookup(Sequences(rig, [(0, 37)], tokens).batch, table, 1.0, None, out))
     rig.expect_rows(out, values[tokens])
+    if weight_format not in COMMON:
+        assert np.array_equal(rig.device.read(out[:37]), values[tokens])
 
 
 def test_lookup_scales_and_adds_positions(rig):
@@ -68,7 +70,8 @@ def test_product(rig, weight_format, count):
 
 
 @every_format
-@pytest.mark.parametrize("count", [1, 41])
+@pytest.mark.parametrize("count", [1, 47])
+@pytest.mark.parametrize("device", ["cpu", "avx2", "portable", "simulated", "cuda"], indirect=True)
 def test_product_of_inputs_that_quantise_exactly(rig, weight_format, count):
     """Rounded inputs need a tolerance wide enough to hide one wrong weight. These don't."""
     columns = awkward_columns(weight_format)

@@ -38,18 +38,19 @@ def logits_by_position(engine, sizes, rng=None):
 
 
 @pytest.mark.parametrize(
-    ("shape", "quant", "kv", "portable"),
+    ("shape", "quant", "kv", "target"),
     [
-        (DENSE, "Q4_K_M", "f16", False),
-        (DENSE, "F16", "f32", False),
-        (ROUTED, "Q8_0", "q8_0", False),
-        (ROUTED, "Q5_0", "f16", True),
+        (DENSE, "Q4_K_M", "f16", {}),
+        (DENSE, "F16", "f32", {}),
+        (ROUTED, "Q8_0", "q8_0", {}),
+        (ROUTED, "Q5_0", "f16", {"portable": True}),
+        (DENSE, "Q2_K", "f16", {"avx512": False}),
     ],
-    ids=["k-formats", "floats", "experts", "portable"],
+    ids=["k-formats", "floats", "experts", "portable", "avx2"],
 )
-def test_logits_have_the_same_bits(shape, quant, kv, portable):
+def test_logits_have_the_same_bits(shape, quant, kv, target):
     limits = Limits(context=512, kv=kv, contexts=8)
-    compiler, rng = CCompiler(portable), np.random.default_rng(1)
+    compiler, rng = CCompiler(**target), np.random.default_rng(1)
     with CpuDevice(1, compiler) as device:
         expected = logits_by_position(random_engine(shape, quant, device, limits), [1] * len(TEXT))
     assert len({row.tobytes() for row in expected.values()}) == len(TEXT)

@@ -16,6 +16,7 @@ from fucina.errors import DeviceError
 # Contraction is off because the order and rounding of every sum are part of a kernel's contract:
 # a kernel that wants a fused multiply-add asks for one.
 _FLAGS = ("-std=c11", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
+_SETS = {"SIMD_AVX512": "AVX-512", "SIMD_AVX2": "AVX2"}
 _MEND = (
     "Install one (Debian and Ubuntu: `apt install gcc`; macOS: `xcode-select --install`), "
     "or `pip install ziglang`. CC names another."
@@ -25,19 +26,27 @@ _MEND = (
 class CCompiler:
     """`$CC`, else the system's compiler, else the one in the `ziglang` package.
 
-    Code is tuned for this processor. With `portable`, it is the plain C that runs on any.
+    Code is tuned for this processor. With `portable`, it is the plain C that runs on any. Without
+    `avx512`, it is what an x86 processor with no more than AVX2 would get.
     """
 
     include_dir = Path(__file__).parent
     suffix = ".dll" if sys.platform == "win32" else ".so"
 
-    def __init__(self, portable: bool = False, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, portable: bool = False, flags: Sequence[str] = (), avx512: bool = True
+    ) -> None:
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         native = "-march=native" if is_x86 else "-mcpu=native"
-        self._command = (*_find(), *_FLAGS, "-DSIMD_PORTABLE" if portable else native, *flags)
+        target = ["-DSIMD_PORTABLE" if portable else native]
+        if is_x86 and not avx512:
+            target.append("-mno-avx512f")
+        self._command = (*_find(), *_FLAGS, *target, *flags)
         macros = _predefined_macros(self._command)
         self.identity = f"{shlex.join(self._command)}\n{macros}"
-        self.instruction_set = "AVX2" if "#define SIMD_AVX2 " in macros else "portable C"
+        self.instruction_set = next(
+            (name for macro, name in _SETS.items() if f"#define {macro} " in macros), "portable C"
+        )
 
     def compile(self, text: str, include_dirs: tuple[Path, ...], output: Path) -> None:
         unit = output.with_name("unit.c")

@@ -7,7 +7,7 @@
 
 #include <math.h>
 #include <string.h>
-#if SIMD_AVX2
+#if SIMD_AVX512 || SIMD_AVX2
 #include <immintrin.h>
 #endif
 
@@ -43,10 +43,47 @@ INLINE vi32 lane_indices(void) {
     return v;
 }
 
-#if SIMD_AVX2
-
+#if SIMD_AVX512 || SIMD_AVX2
 INLINE float half_to_float(half value) { return _cvtsh_ss(value); }
 INLINE half float_to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+#endif
+
+#if SIMD_AVX512
+
+INLINE vf32 load_f16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
+INLINE void store_f16(void *target, vf32 v) {
+    _mm256_storeu_si256(target, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE vi32 load_u16(const void *source) {
+    return (vi32)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source));
+}
+INLINE vi32 load_u8(const void *source) {
+    return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(source));
+}
+INLINE vi32 load_i8(const void *source) {
+    return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(source));
+}
+INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf32 min_f32(vf32 a, vf32 b) { return _mm512_min_ps(a, b); }
+INLINE vf32 max_f32(vf32 a, vf32 b) { return _mm512_max_ps(a, b); }
+INLINE vf32 sqrt_f32(vf32 v) { return _mm512_sqrt_ps(v); }
+INLINE vi32 round_to_i32(vf32 v) { return (vi32)_mm512_cvtps_epi32(v); }
+INLINE unsigned lane_bits(vi32 mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE vf32 select_f32(vi32 mask, vf32 a, vf32 b) {
+    return _mm512_mask_blend_ps((__mmask16)lane_bits(mask), b, a);
+}
+
+INLINE float sum_lanes(vf32 v) {
+    const __m256 eight = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
+    __m128 x = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
+    x += _mm_movehl_ps(x, x);
+    return x[0] + x[1];
+}
+
+INLINE float max_lanes(vf32 v) { return _mm512_reduce_max_ps(v); }
+
+#elif SIMD_AVX2
+
 INLINE vf32 load_f16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE void store_f16(void *target, vf32 v) {
     _mm_storeu_si128(target, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

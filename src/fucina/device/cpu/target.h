@@ -2,7 +2,16 @@
 // each primitive that tests these names; whatever it leaves out falls to the portable form.
 #pragma once
 
-#if !defined(SIMD_PORTABLE) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+// A kernel gets AVX-512 only if it says, with this constant, that its shapes fill sixteen lanes.
+#ifndef MAX_LANES
+#define MAX_LANES 8
+#endif
+
+#if !defined(SIMD_PORTABLE) && MAX_LANES >= 16 && defined(__AVX512BW__) &&                         \
+    defined(__AVX512DQ__) && defined(__AVX512VNNI__) && defined(__FMA__) && defined(__F16C__)
+#define SIMD_AVX512 1
+#define LANES 16
+#elif !defined(SIMD_PORTABLE) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define SIMD_AVX2 1
 #define LANES 8
 #elif defined(SIMD_SCALAR) // With SIMD_PORTABLE: the baseline that vectors are measured against.

@@ -9,19 +9,29 @@
 enum { NO_NORM, RMS_NORM, LAYER_NORM };
 enum { SLICES = COLUMNS / SLICE };
 
+// What a group of inputs adds to its products with one layout's weights.
+typedef union {
+    // Where its sum starts: -zero_code times the inputs' codes. Two 16-bit sums each have their own
+    // start; they may wrap on their way, but end within range.
+    int32_t start;
+    int16_t pair_starts[2];
+    float sum; // of the rounded values, for a minimum that has less than a slice
+} GroupTerm;
+
 typedef struct {
-    int8_t codes[SLICE];
+    int8_t codes[1 + ON_GRID][SLICE]; // In the order of the columns, and then in that of a grid.
     float scale;
     float sum; // of the rounded values
-    // Where a group's two 16-bit sums start, for each layout: -zero_code times the codes that each
-    // will meet. The sums may wrap on their way, but end within range.
-    int16_t starts[LAYOUTS][2][2];
+    GroupTerm terms[LAYOUTS][2];
 } InputSlice;
-_Static_assert(SLICES * sizeof(InputSlice) == INPUT_BYTES, "the host sizes the workspace");
+
+// An odd number of slices keeps the rows of a tile out of each other's sets in the cache.
+enum { ROW_SLICES = SLICES | 1 };
+_Static_assert(ROW_SLICES * sizeof(InputSlice) == INPUT_BYTES, "the host sizes the workspace");
 
 typedef struct {
     const float *values;      // [rows][COLUMNS], for float weights
-    const InputSlice *slices; // [rows][SLICES], for quantised weights
+    const InputSlice *slices; // [rows][ROW_SLICES], for quantised weights
 } Inputs;
 
 // The sum of (x - centre) or of its square.
@@ -40,11 +50,19 @@ INLINE float sum_row(const float *x, float centre, bool squared) {
     return sum;
 }
 
-INLINE void set_starts(int16_t starts[2][2], Layout layout, const int sums[2][2]) {
-    for (int pair = 0; pair < 2 && layout.bits; pair++) {
-        const int first = sums[0][pair] + (layout.group == SLICE ? sums[1][pair] : 0);
-        starts[0][pair] = (int16_t)(-zero_code(layout) * first);
-        starts[1][pair] = (int16_t)(-zero_code(layout) * sums[1][pair]);
+// `sums` are those of the codes, by [half of the slice][pair of a quad].
+INLINE void set_terms(GroupTerm terms[2], Layout layout, const int sums[2][2], float scale) {
+    for (int group = 0; layout.bits && group < SLICE / layout.group; group++) {
+        const int first = sums[group][0] + (layout.group == SLICE ? sums[1][0] : 0);
+        const int second = sums[group][1] + (layout.group == SLICE ? sums[1][1] : 0);
+        if (layout.has_minimum && layout.group < SLICE) {
+            terms[group].sum = scale * (float)(first + second);
+        } else if (QUAD_PRODUCTS) {
+            terms[group].start = -zero_code(layout) * (first + second);
+        } else {
+            terms[group].pair_starts[0] = (int16_t)(-zero_code(layout) * first);
+            terms[group].pair_starts[1] = (int16_t)(-zero_code(layout) * second);
+        }
     }
 }
 
@@ -64,20 +82,29 @@ INLINE void round_slice(InputSlice *slice, const vf32 values[SLICE / LANES]) {
         codes[v] = round_to_i32(values[v] * inverse);
         halves[v * LANES / 16] += codes[v];
     }
-    store_bytes(slice->codes, codes);
+    store_bytes(slice->codes[0], codes);
+    UNROLL for (int i = 0; i < SLICE * ON_GRID; i++) {
+        slice->codes[ON_GRID][i] =
+            slice->codes[0][column_of((Layout){.on_grid = true}, i / 4, i % 4)];
+    }
 
-    int sums[2][2] = {0}; // [half of the slice][pair of a quad]
+    int sums[2][2] = {0};
+#if SIMD_AVX512 // It needs no sums by pair.
+    sums[0][0] = _mm512_reduce_add_epi32((__m512i)halves[0]);
+    sums[1][0] = _mm512_reduce_add_epi32((__m512i)halves[1]);
+#else
     for_each_lane(i) {
         sums[0][i / 2 % 2] += halves[0][i];
         sums[1][i / 2 % 2] += halves[1][i];
     }
+#endif
     slice->sum = slice->scale * (float)(sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
-    set_starts(slice->starts[0], LAYOUT_0, sums);
+    set_terms(slice->terms[0], LAYOUT_0, sums, slice->scale);
 #if LAYOUTS > 1
-    set_starts(slice->starts[1], LAYOUT_1, sums);
+    set_terms(slice->terms[1], LAYOUT_1, sums, slice->scale);
 #endif
 #if LAYOUTS > 2
-    set_starts(slice->starts[2], LAYOUT_2, sums);
+    set_terms(slice->terms[2], LAYOUT_2, sums, slice->scale);
 #endif
 }
 
@@ -98,7 +125,7 @@ static void prepare_input(const Operands *op, int64_t row, const float *x) {
                 store_f32(op->values + row * COLUMNS + i, values[v]);
         }
         if (ROUNDED_INPUT)
-            round_slice((InputSlice *)op->slices + row * SLICES + first / SLICE, values);
+            round_slice((InputSlice *)op->slices + row * ROW_SLICES + first / SLICE, values);
     }
     for (int i = SLICES * SLICE; i < COLUMNS; i++) { // Only float weights have such columns.
         const float value = NORM ? (x[i] - mean) * factor * op->norm_weight[i] : x[i];
@@ -108,5 +135,5 @@ static void prepare_input(const Operands *op, int64_t row, const float *x) {
 
 INLINE Inputs inputs_from(const Operands *op, int64_t row) {
     return (Inputs){FLOAT_INPUT ? op->values + row * COLUMNS : NULL,
-                    ROUNDED_INPUT ? (const InputSlice *)op->slices + row * SLICES : NULL};
+                    ROUNDED_INPUT ? (const InputSlice *)op->slices + row * ROW_SLICES : NULL};
 }

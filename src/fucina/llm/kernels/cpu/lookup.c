@@ -11,13 +11,18 @@ INLINE void add_row(Layout layout, const uint8_t *table, int row, float scale, f
         }
         return;
     }
-    for (int column = 0; column < COLUMNS; column += 4) {
-        const PackedSlice slice = find_slice(layout, panel, column / SLICE);
-        const Factors factors = unpack_factors(layout, slice, column % SLICE / layout.group, v);
-        const uint32_t codes = unpack_codes(layout, slice, column % SLICE / 4, v)[lane];
-        for (int i = 0; i < 4; i++) {
-            const float steps = (float)((int8_t)(codes >> 8 * i) - zero_code(layout));
-            out[column + i] += scale * (factors.scale[lane] * steps + factors.minimum[lane]);
+    for (int s = 0; s < COLUMNS / SLICE; s++) {
+        PackedSlice slice;
+        find_slice(layout, panel, s, &slice);
+        for (int quad = 0; quad < QUADS; quad++) {
+            const Factors factors = unpack_factors(layout, &slice, 4 * quad / layout.group, v);
+            const uint32_t codes = unpack_codes(layout, &slice, quad, v)[lane];
+            for (int i = 0; i < 4; i++) {
+                const uint8_t code = codes >> 8 * i;
+                const int steps = is_signed(layout) ? (int8_t)code : code - zero_code(layout);
+                out[s * SLICE + column_of(layout, quad, i)] +=
+                    scale * (factors.scale[lane] * (float)steps + factors.minimum[lane]);
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ from fucina.device import Buffer, Contract, Device, Kernel, Launch
 from fucina.device.buffer import Array, ceil_div, round_up
 from fucina.device.cpu import CpuDevice
 from fucina.device.kernel import Constant
-from fucina.llm.formats import Format
+from fucina.llm.formats import FORMATS, Format
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.cpu import contracts, layout
@@ -35,6 +35,7 @@ class _Blocks:
 
 class CpuBackend(Backend):
     layout = "cpu-panels-1"
+    formats = tuple(FORMATS.values())
     buckets = (4, 64, 512)
     transposed_keys = True
 
@@ -78,7 +79,7 @@ class CpuBackend(Backend):
         key = (contract, *constants.items())
         if key not in self._kernels:
             source = Path(__file__).with_name(f"{contract.name}.c")
-            self._kernels[key] = Kernel(contract, source, constants)
+            self._kernels[key] = Kernel(contract, source, {"MAX_LANES": 16, **constants})
         return self._kernels[key]
 
     def _lookup(self, op: ops.Lookup) -> Launch:
@@ -325,7 +326,7 @@ def _inputs(
     columns = next(iter(matrices.values())).columns
     as_floats = not all(each.quantised for each in formats)
     rounded = any(each.quantised for each in formats)
-    input_bytes = columns // layout.SLICE * (layout.SLICE + 8 + 8 * len(formats))
+    sizes = layout.input_constants(formats, columns)
     constants: dict[str, Constant] = {
         "COLUMNS": columns,
         "TOKEN_BLOCK": TOKEN_BLOCK,
@@ -333,7 +334,7 @@ def _inputs(
         "EPSILON": float(norm.epsilon) if norm else 0.0,
         "FLOAT_INPUT": as_floats,
         "ROUNDED_INPUT": rounded,
-        "INPUT_BYTES": input_bytes,
+        **sizes,
         "LAYOUTS": len(formats),
         **{f"LAYOUT_{i}": layout.layout_literal(each) for i, each in enumerate(formats)},
         **{f"{name}_LAYOUT": formats.index(weights.format) for name, weights in matrices.items()},
@@ -342,7 +343,7 @@ def _inputs(
         "norm_weight": norm.weight if norm else None,
         "norm_bias": norm.bias if norm else None,
         "values": workspace((capacity, columns), np.float32) if as_floats else None,
-        "slices": workspace((capacity, input_bytes), np.uint8) if rounded else None,
+        "slices": workspace((capacity, sizes["INPUT_BYTES"]), np.uint8) if rounded else None,
     }
     return constants, buffers
 
@@ -351,6 +352,7 @@ def _head_constants(kv: ops.KvLayer) -> dict[str, Constant]:
     heads = kv.heads
     sizes = {"HEADS": heads.query, "KV_HEADS": heads.kv, "SIZE": heads.size, "PAGE": ops.PAGE}
     length = ops.head_page_length(heads.size, kv.pool.dtype)
+    sizes["MAX_LANES"] = 8 if heads.size % 16 else 16
     return {**sizes, "KV": kv.pool.dtype, "QUANTISED_KV": kv.quantised, "HEAD_PAGE": length}
 
 

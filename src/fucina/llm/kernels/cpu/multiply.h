@@ -1,8 +1,8 @@
 // One panel times up to TOKEN_BLOCK inputs.
 //
 // A group's integer sum is exact, and the float sums take the groups in order of column. So the
-// result has the same bits on both paths here: one token straight from memory, where bandwidth is
-// the limit, and many tokens from weights unpacked once into the cache, where arithmetic is.
+// result has the same bits on both paths here: weights unpacked in registers, straight from memory,
+// and, for many tokens where registers are few, weights unpacked once into the cache.
 #pragma once
 
 #include "inputs.h"
@@ -26,130 +26,193 @@ INLINE void prefetch_range(const uint8_t *start, int bytes) {
         __builtin_prefetch(start + offset);
 }
 
-INLINE void unpack_slice(Layout layout, PackedSlice packed, UnpackedSlice *slice) {
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
-            slice->codes[quad][v] = unpack_codes(layout, packed, quad, v);
-        }
-        UNROLL for (int group = 0; group < SLICE / layout.group; group++) {
-            slice->factors[group][v] = unpack_factors(layout, packed, group, v);
-        }
-    }
+#if QUAD_PRODUCTS
+
+INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs) {
+    (void)layout;
+    return add_products(dots, codes, inputs);
 }
 
+INLINE vi32 group_total(Layout layout, vi32 dots) {
+    (void)layout;
+    return dots;
+}
+
+#else
+
+INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs) {
+    dots = is_wide(layout) ? dots + dot_signed(codes, splat_word(inputs))
+                           : (vi32)((vu16)dots + multiply_pairs(codes, splat_word(inputs)));
+    PIN(dots);
+    return dots;
+}
+
+INLINE vi32 group_total(Layout layout, vi32 dots) {
+    return is_wide(layout) ? dots : add_halves((vu16)dots);
+}
+
+#endif
+
 // Adds one group of a slice to the sums of `tokens` (a constant) consecutive inputs. The weights
-// come from `unpacked`, or from `packed` where that is NULL.
-INLINE void add_group(Layout layout, int layout_index, PackedSlice packed,
+// come from `packed`, or from `unpacked` where that is NULL.
+INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed,
                       const UnpackedSlice *unpacked, int group, const InputSlice *input, int tokens,
-                      PanelSums *sums) {
+                      vf32 (*sums)[VECTORS]) {
     const int quads = layout.group / 4;
     vi32 dots[TILE_TOKENS][VECTORS];
     UNROLL for (int q = 0; q < quads; q++) {
         const int quad = group * quads + q;
         vi32 codes[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            codes[v] = unpacked ? unpacked->codes[quad][v] : unpack_codes(layout, packed, quad, v);
+            codes[v] = packed ? unpack_codes(layout, packed, quad, v) : unpacked->codes[quad][v];
             PIN(codes[v]);
         }
         UNROLL for (int t = 0; t < tokens; t++) {
-            const InputSlice *slice = input + t * SLICES;
-            const vi32 inputs = splat_word(slice->codes + 4 * quad);
+            const InputSlice *slice = input + t * ROW_SLICES;
+            const int8_t *inputs = slice->codes[layout.on_grid] + 4 * quad;
             const vi32 start =
-                zero_code(layout) ? splat_word(slice->starts[layout_index][group]) : (vi32){0};
+                zero_code(layout) ? splat_word(&slice->terms[layout_index][group]) : (vi32){0};
             UNROLL for (int v = 0; v < VECTORS; v++) {
-                const vi32 before = q == 0 ? start : dots[t][v];
-                dots[t][v] = layout.bits == 8
-                                 ? before + dot_signed(codes[v], inputs)
-                                 : (vi32)((vu16)before + multiply_pairs(codes[v], inputs));
-                PIN(dots[t][v]);
+                dots[t][v] = add_quad(layout, q == 0 ? start : dots[t][v], codes[v], inputs);
             }
         }
     }
     Factors factors[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
         factors[v] =
-            unpacked ? unpacked->factors[group][v] : unpack_factors(layout, packed, group, v);
+            packed ? unpack_factors(layout, packed, group, v) : unpacked->factors[group][v];
     }
     UNROLL for (int t = 0; t < tokens; t++) {
-        const float scale = input[t * SLICES].scale, input_sum = input[t * SLICES].sum;
+        const InputSlice *slice = input + t * ROW_SLICES;
+        const float scale = slice->scale;
+        const float input_sum =
+            layout.group == SLICE ? slice->sum : slice->terms[layout_index][group].sum;
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            const vi32 dot = layout.bits == 8 ? dots[t][v] : add_halves((vu16)dots[t][v]);
-            vf32 sum = load_f32(sums[t] + v * LANES);
-            sum = fma_f32(to_f32(dot), factors[v].scale * scale, sum);
+            const vf32 dot = to_f32(group_total(layout, dots[t][v]));
+            sums[t][v] = fma_f32(dot, factors[v].scale * scale, sums[t][v]);
             if (layout.has_minimum)
-                sum = fma_f32(factors[v].minimum, splat_f32(input_sum), sum);
-            store_f32(sums[t] + v * LANES, sum);
+                sums[t][v] = fma_f32(factors[v].minimum, splat_f32(input_sum), sums[t][v]);
         }
     }
 }
 
-INLINE void multiply_one(Layout layout, int layout_index, const uint8_t *panel,
-                         const InputSlice *input, float *sums) {
-    const int stride = block_bytes(layout) * SLICE / layout.block;
-    PanelSums running = {0};
+// Memory to fetch meanwhile: it starts at `start`, and moves on by `step` bytes with each slice.
+typedef struct {
+    const uint8_t *start;
+    int step;
+} Ahead;
+
+INLINE int slice_stride(Layout layout) { return block_bytes(layout) * SLICE / layout.block; }
+
+// Unpacks in registers, for `tokens` (a constant) inputs.
+INLINE void multiply_direct(Layout layout, int layout_index, const uint8_t *panel,
+                            const InputSlice *input, int tokens, Ahead ahead, PanelSums *sums) {
+    vf32 running[TILE_TOKENS][VECTORS];
+    UNROLL for (int i = 0; i < tokens * VECTORS; i++) {
+        running[i / VECTORS][i % VECTORS] = splat_f32(0);
+    }
     for (int s = 0; s < SLICES; s++) {
-        UNROLL for (int offset = 0; offset < stride; offset += CACHE_LINE) {
-            __builtin_prefetch(panel + s * stride + PREFETCH_BYTES + offset);
+        UNROLL for (int offset = 0; offset < slice_stride(layout); offset += CACHE_LINE) {
+            __builtin_prefetch(ahead.start + s * ahead.step + offset);
         }
-        const PackedSlice packed = find_slice(layout, panel, s);
+        PackedSlice packed;
+        find_slice(layout, panel, s, &packed);
         UNROLL for (int group = 0; group < SLICE / layout.group; group++) {
-            add_group(layout, layout_index, packed, NULL, group, input + s, 1, &running);
+            add_group(layout, layout_index, &packed, NULL, group, input + s, tokens, running);
         }
     }
-    memcpy(sums, running, sizeof running);
+    UNROLL for (int i = 0; i < tokens * VECTORS; i++) {
+        store_f32(sums[i / VECTORS] + i % VECTORS * LANES, running[i / VECTORS][i % VECTORS]);
+    }
+}
+
+#if QUAD_PRODUCTS
+
+INLINE void multiply_quantised(Layout layout, int layout_index, const uint8_t *panel,
+                               const InputSlice *inputs, int count, PanelSums *sums) {
+    // One tile reads from memory. Several share out the fetching of the next panel.
+    const int tiles = count / TILE_TOKENS + __builtin_popcount(count % TILE_TOKENS);
+    Ahead ahead = {panel + (tiles == 1 ? PREFETCH_BYTES : panel_bytes(layout)),
+                   CEIL_DIV(slice_stride(layout), tiles)};
+    int t = 0;
+    UNROLL for (int halvings = 0; halvings < 4; halvings++) {
+        const int tokens = TILE_TOKENS >> halvings;
+        for (; t + tokens <= count; t += tokens, ahead.start += SLICES * ahead.step)
+            multiply_direct(layout, layout_index, panel, inputs + t * ROW_SLICES, tokens, ahead,
+                            sums + t);
+    }
+}
+
+#else
+
+INLINE void unpack_slice(Layout layout, const uint8_t *panel, int index, UnpackedSlice *slice) {
+    PackedSlice packed;
+    find_slice(layout, panel, index, &packed);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        UNROLL for (int quad = 0; quad < QUADS; quad++) {
+            slice->codes[quad][v] = unpack_codes(layout, &packed, quad, v);
+        }
+        UNROLL for (int group = 0; group < SLICE / layout.group; group++) {
+            slice->factors[group][v] = unpack_factors(layout, &packed, group, v);
+        }
+    }
 }
 
 INLINE void add_chunk(Layout layout, int layout_index, const UnpackedSlice *chunk, int slices,
                       const InputSlice *input, int tokens, PanelSums *sums) {
     for (int s = 0; s < slices; s++) {
         UNROLL for (int group = 0; group < SLICE / layout.group; group++) {
-            add_group(layout, layout_index, (PackedSlice){0}, chunk + s, group, input + s, tokens,
-                      sums);
+            add_group(layout, layout_index, NULL, chunk + s, group, input + s, tokens,
+                      (vf32(*)[VECTORS])sums);
         }
         __asm__ volatile("" ::: "memory"); // The sums stay in memory: the registers are all taken.
     }
 }
 
-INLINE void multiply_many(Layout layout, int layout_index, const uint8_t *panel,
-                          const InputSlice *inputs, int count, PanelSums *sums) {
+INLINE void multiply_quantised(Layout layout, int layout_index, const uint8_t *panel,
+                               const InputSlice *inputs, int count, PanelSums *sums) {
     enum {
         CHUNKS = CEIL_DIV(SLICES, CHUNK_SLICES),
         EVEN_SLICES = CEIL_DIV(SLICES, MAX(CHUNKS, 1))
     };
-    const int stride = block_bytes(layout) * SLICE / layout.block;
+    const int stride = slice_stride(layout);
+    if (count == 1) {
+        const Ahead ahead = {panel + PREFETCH_BYTES, stride};
+        multiply_direct(layout, layout_index, panel, inputs, 1, ahead, sums);
+        return;
+    }
     const int lines_per_tile =
         CEIL_DIV(EVEN_SLICES * stride, CEIL_DIV(count, TILE_TOKENS) * CACHE_LINE);
     UnpackedSlice chunk[CHUNK_SLICES];
+    memset(sums, 0, count * sizeof *sums);
     for (int first = 0; first < SLICES; first += EVEN_SLICES) {
         const int slices = MIN(EVEN_SLICES, SLICES - first);
         for (int s = 0; s < slices; s++)
-            unpack_slice(layout, find_slice(layout, panel, first + s), chunk + s);
+            unpack_slice(layout, panel, first + s, chunk + s);
         const uint8_t *next_chunk = panel + (first + slices) * stride;
         for (int t = 0; t < count; t += TILE_TOKENS) {
             prefetch_range(next_chunk, lines_per_tile * CACHE_LINE);
             next_chunk += lines_per_tile * CACHE_LINE;
-            const InputSlice *input = inputs + t * SLICES + first;
+            const InputSlice *input = inputs + t * ROW_SLICES + first;
             if (t + TILE_TOKENS <= count)
                 add_chunk(layout, layout_index, chunk, slices, input, TILE_TOKENS, sums + t);
             else
                 for (int rest = 0; t + rest < count; rest++)
-                    add_chunk(layout, layout_index, chunk, slices, input + rest * SLICES, 1,
+                    add_chunk(layout, layout_index, chunk, slices, input + rest * ROW_SLICES, 1,
                               sums + t + rest);
         }
     }
 }
 
+#endif
+
 INLINE void multiply_as(Layout layout, int layout_index, const uint8_t *panel, Inputs inputs,
                         int count, PanelSums *sums) {
-    if (layout.bits && count == 1) {
-        multiply_one(layout, layout_index, panel, inputs.slices, sums[0]);
+    if (layout.bits) {
+        multiply_quantised(layout, layout_index, panel, inputs.slices, count, sums);
         return;
     }
     memset(sums, 0, count * sizeof *sums);
-    if (layout.bits) {
-        multiply_many(layout, layout_index, panel, inputs.slices, count, sums);
-        return;
-    }
     for (int first = 0; first < COLUMNS; first += FLOAT_CHUNK) {
         const Tile tile = {
             .a = inputs.values + first,

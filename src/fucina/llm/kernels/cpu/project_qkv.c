@@ -72,7 +72,7 @@ INLINE void store_in_page(const Operands *op, int part, int token, int row, cons
         InputSlice rounded;
         round_slice(&rounded, y);
         const half scale = float_to_half(rounded.scale);
-        put(page, part, slot, element, SIZE, rounded.codes, KV_BLOCK, 1);
+        put(page, part, slot, element, SIZE, rounded.codes[0], KV_BLOCK, 1);
         put(page + PAGE * SIZE, part, slot, element / KV_BLOCK, BLOCKS, &scale, 1, sizeof scale);
     } else if (sizeof(KV) == sizeof(half)) {
         half halves[LANES];
