@@ -77,6 +77,7 @@ class Device(ABC):
     """Whether a replay returns at once, and runs while the host goes on."""
     driver: str | None = None
     """What runs the kernels, with its version. Only real hardware has one; a simulator has none."""
+    runs_kernels = True
     trace: Trace | None = None
     """While it is on, it logs copies, sections, and the programs recorded since it was set."""
 

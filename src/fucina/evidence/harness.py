@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fucina.device import Buffer, Device, Launch, Tolerance
 from fucina.device.buffer import ALIGNMENT, Array, Shape
 from fucina.device.contract import Access, Operand
+from fucina.errors import DeviceError
 from fucina.evidence.variants import Choices
 
 GUARD_BYTES = 16 * ALIGNMENT
@@ -48,7 +49,12 @@ class Harness:
         self._launches = launches
         before = [self.device.read(block) for block in self._blocks]
         self.launched |= {launch.kernel.name for launch in launches}
-        self.choices.record(self.device, launches).replay()
+        program = self.choices.record(self.device, launches)
+        try:
+            program.replay()
+            self.device.synchronize()
+        except DeviceError as error:
+            raise CheckError(f"{launches[-1].kernel.name}, or one before it: {error}") from error
         for block, old in zip(self._blocks, before, strict=True):
             changed = self.device.read(block) != old
             names = set()

@@ -1,14 +1,22 @@
 """What a device can do at best, measured, for speeds to be held against."""
 
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fucina.device import Buffer, Contract, Device, Grid, Kernel, Launch, reads, writes
+from fucina.device.cpu import CpuDevice
+from fucina.device.cuda import Gpu
+from fucina.evidence.harness import Harness
+from fucina.evidence.variants import SOURCE_SUFFIXES
+from fucina.evidence.workload import Arithmetic, Case, Job
 
 ROW = 2**16
 _THREADS = 512
-_SOURCES = {"cpu": "sum_words.c", "cuda": "sum_words.cu"}
 _BYTES = {"cpu": 2**29, "cuda": 2**32}  # Many times the largest cache.
 _SUM_WORDS = Contract(
     "sum_words",
@@ -18,10 +26,61 @@ _SUM_WORDS = Contract(
     ),
 )
 
+PRODUCTS = 3 << 18
+_ARITHMETIC: dict[str, tuple[Arithmetic, ...]] = {
+    "cpu": ("f32", "i8"),
+    "cuda": ("f32", "i8", "f16"),
+}
+_MULTIPLY_ONES = Contract(
+    "multiply_ones", (writes("products", np.uint32, ("tasks",)),), {"one": int, "rounds": int}
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    """Read from memory, past the caches."""
+    operations_per_second: dict[Arithmetic, float]
+    launch_seconds: float
+    """What a profile shows for a kernel that does nothing."""
+
+
+def measure_limits(device: Device) -> Limits:
+    """Take the best of a few passes for each rate."""
+    if isinstance(device, Gpu):
+        tasks, rounds = 16 * device.multiprocessors, 128
+    else:
+        tasks, rounds = 16 * (device.threads if isinstance(device, CpuDevice) else 1), 16
+    products = device.allocate((tasks,), np.uint32)
+    rates = {}
+    for arithmetic in _ARITHMETIC[device.backend]:
+        program = device.record([multiply_ones(device, arithmetic, rounds, products)])
+        rates[arithmetic] = 2 * PRODUCTS * rounds * tasks / min(program.time() for _ in range(8))
+    empty = device.record([multiply_ones(device, "f32", 0, products[:1])] * 32)
+    return Limits(read_bandwidth(device), rates, statistics.median(empty.time_launches()))
+
+
+def multiply_ones(device: Device, arithmetic: Arithmetic, rounds: int, products: Buffer) -> Launch:
+    warpgroups = arithmetic == "f16" and isinstance(device, Gpu) and device.warpgroups
+    grid = Grid(products.shape, 256, 64 * 128 * warpgroups)
+    kernel = Kernel(
+        _MULTIPLY_ONES,
+        _source(_MULTIPLY_ONES, device),
+        {
+            "PRODUCTS": PRODUCTS,
+            "BYTES": arithmetic == "i8",
+            "HALVES": arithmetic == "f16",
+            "SUM": "int" if arithmetic == "i8" else "float",
+            "WARPGROUPS": warpgroups,
+            "THREADS": grid.threads,
+            "SHARED_BYTES": grid.shared_bytes,
+        },
+    )
+    return kernel.bind(grid, products=products, one=1, rounds=rounds)
+
 
 def sum_rows(device: Device, words: Buffer, sums: Buffer) -> Launch:
-    source = Path(__file__).parent / "kernels" / _SOURCES[device.backend]
-    kernel = Kernel(_SUM_WORDS, source, {"ROW": ROW, "THREADS": _THREADS})
+    kernel = Kernel(_SUM_WORDS, _source(_SUM_WORDS, device), {"ROW": ROW, "THREADS": _THREADS})
     return kernel.bind(Grid(sums.shape, _THREADS), words=words, sums=sums)
 
 
@@ -37,3 +96,30 @@ def read_bandwidth(device: Device) -> float:
         filled += count
     program = device.record([sum_rows(device, words, device.allocate((rows,), np.uint32))])
     return words.nbytes / min(program.time() for _ in range(8))
+
+
+def _source(contract: Contract, device: Device) -> Path:
+    return Path(__file__).parent / "kernels" / f"{contract.name}{SOURCE_SUFFIXES[device.backend]}"
+
+
+def _check_bandwidth(harness: Harness) -> None:
+    words = np.random.default_rng(0).integers(0, 2**32, (5, ROW), np.uint32)
+    sums = harness.allocate((5,), np.uint32)
+    harness.run(sum_rows(harness.device, harness.upload(words), sums))
+    harness.expect(sums, words.sum(axis=1, dtype=np.uint32))
+
+
+def _check_arithmetic(arithmetic: Arithmetic, harness: Harness) -> None:
+    products = harness.allocate((3,), np.uint32)
+    harness.run(multiply_ones(harness.device, arithmetic, 2, products))
+    harness.expect(products, [2 * PRODUCTS] * 3)
+
+
+def _cases(backend: str) -> Iterator[Case]:
+    yield Case("the bandwidth kernel reads every word", _check_bandwidth)
+    for arithmetic in _ARITHMETIC[backend]:
+        yield Case(f"every {arithmetic} product counts", partial(_check_arithmetic, arithmetic))
+
+
+JOB = Job("limits", lambda backend: (), _cases)
+"""The kernels that measure are checked like any other."""

@@ -1,0 +1,231 @@
+"""Tries every unused variant on a real workload, and says which are worth switching on."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fucina.errors import CapacityError, DeviceError, NumericalError, UnsupportedError
+from fucina.evidence.ab import Comparison, conclude, start_runs, time_runs
+from fucina.evidence.gates import overall
+from fucina.evidence.limits import Limits
+from fucina.evidence.profile import Profile, profile
+from fucina.evidence.records import without_folders
+from fucina.evidence.shares import Shares, tracing
+from fucina.evidence.timing import LEAST_PAIRS, interleave
+from fucina.evidence.variants import Choices, Risk, Stage, Variant
+from fucina.evidence.workload import Run, Workload
+from fucina.progress import log
+
+Tier = Literal["switch on now", "needs a full run", "not worth it", "not measured"]
+TIERS: tuple[Tier, ...] = ("switch on now", "needs a full run", "not worth it", "not measured")
+TOP_SHARE = 0.03
+"""A row with this much of the time, and no variant that helps, gets a ceiling."""
+
+_PASSES = (0.6, 0.7, 1.0)
+"""The part of the time left that each pass may take. Later ones retry what is still open."""
+_LEAST_ROUNDS = 2 * (1 + 1 + 2 + LEAST_PAIRS)  # Of both runs: to warm, to trace and to time.
+_MOST_SECONDS = 30  # For one trial.
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: str
+    variant: str
+    summary: str
+    tier: Tier
+    reason: str
+    baseline: Mapping[str, str]
+    """The winners of earlier passes, which were on in both runs."""
+    share: float | None = None
+    kernel_gain: float | None = None
+    """The part of the stage's own time that the variant saves."""
+    predicted_gain: float | None = None
+    comparison: Comparison | None = None
+
+    @property
+    def measured_gain(self) -> float | None:
+        timing = self.comparison and self.comparison.timing
+        return -timing.change.value if timing else None
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """What a perfect kernel would save: its share times its distance from the nearest limit."""
+
+    row: str
+    share: float
+    bound: str
+    of_limit: float
+    gain: float
+
+
+@dataclass(frozen=True)
+class Audit:
+    profile: Profile
+    trials: list[Trial]
+    together: Comparison | None
+    """The winners, against the start."""
+    accepted: Mapping[str, str]
+    ceilings: list[Ceiling]
+    budget: float
+    seconds: float
+
+
+def audit(
+    workload: Workload, start: Choices, limits: Limits, budget: float, spent: float = 0.0
+) -> Audit:
+    """Keep to `budget` seconds, of which `spent` are gone. The first profile is always made."""
+    began = time.perf_counter() - spent
+    measured, _ = profile(workload, start, limits, min((budget - spent) / 10, _MOST_SECONDS))
+    search = _Search(workload, start, measured, began + budget)
+    with tracing(workload.device):
+        for part in _PASSES:
+            search.make_pass(part)
+        together = search.confirm()
+    trials = sorted(search.trials.values(), key=_rank)
+    accepted = {t.stage: t.variant for t in trials if t.tier == "switch on now"}
+    helped = {name for t in trials if t.tier in TIERS[:2] for name in start.stage(t.stage).rows}
+    ceilings = [
+        Ceiling(row.label, row.share, row.bound, row.of_limit, row.share * max(1 - row.of_limit, 0))
+        for row in measured.rows
+        if row.share >= TOP_SHARE and row.name not in helped and row.bound and row.of_limit
+    ]
+    ceilings.sort(key=lambda ceiling: -ceiling.gain)
+    seconds = time.perf_counter() - began
+    return Audit(measured, trials, together, accepted, ceilings, budget, seconds)
+
+
+def _rank(trial: Trial) -> tuple[int, float]:
+    return TIERS.index(trial.tier), -(trial.measured_gain or 0)
+
+
+class _Search:
+    def __init__(self, workload: Workload, start: Choices, measured: Profile, end: float) -> None:
+        self._workload, self._start, self._end = workload, start, end
+        self._least_seconds = _LEAST_ROUNDS * measured.seconds  # Of a trial; learnt as they go.
+        self._winners: dict[str, str] = {}
+        self.trials: dict[tuple[str, str], Trial] = {}
+        shares = {
+            stage: sum(row.share for row in measured.rows if row.name in stage.rows)
+            for stage in start.stages
+        }
+        self._candidates = [
+            (stage, variant)
+            for stage in sorted(shares, key=lambda stage: -shares[stage])
+            for variant in stage.variants
+            if variant.name != start[stage.name]
+        ]
+        for stage, variant in self._candidates:
+            untried = self._trial(stage, variant, "not measured", "the budget ran out")
+            self.trials[stage.name, variant.name] = replace(untried, share=shares[stage])
+
+    def make_pass(self, part: float) -> None:
+        """Try each open variant alone, on top of the winners so far, and then add the new ones."""
+        todo = [pair for pair in self._candidates if self._is_open(*pair)]
+        last = self._end - max(0.12 * self._left(), 1.2 * self._least_seconds)  # For `confirm`.
+        end = time.perf_counter() + part * (last - time.perf_counter())
+        for index, (stage, variant) in enumerate(todo):
+            now = time.perf_counter()
+            if now + self._least_seconds > last:
+                break
+            seconds = min((end - now) / (len(todo) - index), _MOST_SECONDS)
+            log.info("Trying %s=%s", stage.name, variant.name)
+            try:
+                trial = self._try(stage, variant, seconds, last)
+            except (CapacityError, DeviceError, UnsupportedError) as error:
+                trial = self._trial(stage, variant, "not measured", f"it could not run: {error}")
+            except NumericalError as error:
+                trial = self._trial(stage, variant, "not worth it", f"it fails: {error}")
+            self.trials[stage.name, variant.name] = trial
+        self._adopt()
+
+    def confirm(self) -> Comparison | None:
+        """Measure the winners together. If that speaks against them, none is switched on."""
+        if not self._winners:
+            return None
+        a, b = self._start, self._start.but(self._winners)
+        gates = self._workload.judge(a, b, b.risk_against(a), self._left() / 3)
+        runs = start_runs(self._workload, a, b)
+        seconds = min(0.9 * self._left(), _MOST_SECONDS)
+        together = conclude(a, b, time_runs(self._workload, *runs, seconds), gates)
+        if together.verdict == "reject":
+            for key in self._winners.items():
+                reason = f"it won alone, but with the other winners {together.reason}"
+                self.trials[key] = replace(self.trials[key], tier="needs a full run", reason=reason)
+        return together
+
+    def _left(self) -> float:
+        return self._end - time.perf_counter()
+
+    def _is_open(self, stage: Stage, variant: Variant) -> bool:
+        """A small stage can matter once a large one has shrunk, and a winner can be beaten."""
+        trial = self.trials[stage.name, variant.name]
+        if not (trial.comparison and trial.comparison.timing):
+            return trial.share is not None  # The others could not run.
+        if self._winners.get(stage.name) == variant.name:
+            return False
+        timing, moved = trial.comparison.timing, trial.baseline != self._winners
+        if timing.finding == "slower" or overall(trial.comparison.gates) == "failed":
+            return False
+        return timing.finding == "unresolved" or (moved and trial.tier != "needs a full run")
+
+    def _adopt(self) -> None:
+        for stage in self._start.stages:
+            wins = [t for t in self.trials.values() if (t.stage, t.tier) == (stage.name, TIERS[0])]
+            # One that was measured against the last winner has beaten it.
+            wins.sort(key=lambda t: (t.variant == self._winners.get(t.stage), _rank(t)))
+            for loser in wins[1:]:
+                reason = f"{wins[0].variant} is faster still"
+                beaten = replace(loser, tier="not worth it", reason=reason)
+                self.trials[stage.name, loser.variant] = beaten
+            if wins:
+                self._winners[stage.name] = wins[0].variant
+
+    def _try(self, stage: Stage, variant: Variant, seconds: float, last: float) -> Trial:
+        began, workload = time.perf_counter(), self._workload
+        a = self._start.but(self._winners)
+        b = a.but({stage.name: variant.name})
+        runs = start_runs(workload, a, b)
+        share, kernel_gain = self._stage_gain(stage, *runs, seconds / 6)
+        timing = time_runs(workload, *runs, began + 0.85 * seconds - time.perf_counter())
+        del runs
+        if timing.pairs == LEAST_PAIRS:  # It could not have been shorter.
+            self._least_seconds = (self._least_seconds + time.perf_counter() - began) / 2
+        gates = []
+        if timing.finding == "faster":
+            allowed = min(max(seconds, 1), (last - time.perf_counter()) / 2)
+            gates = workload.judge(a, b, b.risk_against(a), allowed)
+        comparison = conclude(a, b, timing, gates)
+        return replace(
+            self._trial(stage, variant, *_tier(comparison, stage, variant)),
+            share=share,
+            kernel_gain=kernel_gain,
+            predicted_gain=share * kernel_gain,
+            comparison=comparison,
+        )
+
+    def _stage_gain(self, stage: Stage, a: Run, b: Run, seconds: float) -> tuple[float, float]:
+        """Return the stage's share in `a`, and the part of that which `b` saves."""
+        device = self._workload.device
+        for run in (a, b):
+            Shares(run, device).add_round()  # A GPU prepares its timers.
+        before, after = Shares(a, device), Shares(b, device)
+        interleave(before.add_round, after.add_round, seconds, least=2)
+        old, new = before.seconds_of(stage.rows), after.seconds_of(stage.rows)
+        return old * before.rounds / before.seconds, 1 - new / old if old > 0 else 0.0
+
+    def _trial(self, stage: Stage, variant: Variant, tier: Tier, reason: str) -> Trial:
+        names = stage.name, variant.name, variant.summary
+        return Trial(*names, tier, without_folders(reason), dict(self._winners))
+
+
+def _tier(comparison: Comparison, stage: Stage, variant: Variant) -> tuple[Tier, str]:
+    if comparison.verdict == "accept":
+        # A stored choice holds for every model or scene, and the gate has seen only one.
+        if variant.risk is Risk.LOWER_PRECISION and variant is not stage.variants[0]:
+            return "needs a full run", "it is faster and passes a short gate, at lower precision"
+        return "switch on now", comparison.reason
+    faster = comparison.timing is not None and comparison.timing.finding == "faster"
+    undecided = faster and comparison.verdict == "inconclusive"
+    return "needs a full run" if undecided else "not worth it", comparison.reason

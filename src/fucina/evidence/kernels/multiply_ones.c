@@ -1,0 +1,66 @@
+// Multiplies and adds in registers, to time arithmetic. A task adds up PRODUCTS products of ones
+// for each of its `rounds`, in enough separate sums to hide an instruction's latency. It uses the
+// processor's widest instructions, whether or not any other kernel does.
+#include "simd.h"
+
+enum { SUMS = 12 };
+
+#if defined(__AVX512BW__) && !defined(SIMD_PORTABLE)
+#include <immintrin.h>
+#define WIDTH 16
+#define X86(name) _mm512_##name
+typedef __m512i Register;
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(SIMD_PORTABLE)
+#include <immintrin.h>
+#define WIDTH 8
+#define X86(name) _mm256_##name
+typedef __m256i Register;
+#else
+#define WIDTH LANES
+#endif
+
+#if BYTES
+typedef int32_t Vector __attribute__((vector_size(4 * WIDTH)));
+#define FILLED(one) ((Vector){0} + 0x01010101 * (one))
+#else
+typedef float Vector __attribute__((vector_size(4 * WIDTH)));
+#define FILLED(one) ((Vector){0} + (float)(one))
+#endif
+
+INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+#ifdef X86
+    __asm__ volatile("" : "+x"(b)); // Else one product would serve for all.
+#if !BYTES
+    return X86(fmadd_ps)(a, b, sum);
+#elif WIDTH == 16 && defined(__AVX512VNNI__)
+    return (Vector)_mm512_dpbusd_epi32((Register)sum, (Register)a, (Register)b);
+#elif WIDTH == 8 && defined(__AVXVNNI__)
+    return (Vector)_mm256_dpbusd_avx_epi32((Register)sum, (Register)a, (Register)b);
+#else
+    const Register pairs = X86(maddubs_epi16)((Register)a, (Register)b);
+    return sum + (Vector)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
+#endif
+#elif BYTES
+    UNROLL for (int bit = 0; bit < 32; bit += 8) sum +=
+        (a >> bit & 255) * ((b >> bit & 255) | sum >> 31);
+    return sum;
+#else
+    return fma_f32(a, b, sum);
+#endif
+}
+
+KERNEL void multiply_ones(const Operands *op, Worker *worker) {
+    const int64_t passes = op->rounds * (PRODUCTS / (SUMS * WIDTH * (BYTES ? 4 : 1)));
+    for_each_task(task, worker, op->tasks) {
+        const Vector ones = FILLED(op->one);
+        Vector sums[SUMS];
+        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = FILLED(op->one - 1) * (Vector){i + 1};
+        for (int64_t pass = 0; pass < passes; pass++) {
+            UNROLL for (int i = 0; i < SUMS; i++) sums[i] = multiply_add(ones, ones, sums[i]);
+        }
+        UNROLL for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
+        op->products[task] = 0;
+        for (int lane = 0; lane < WIDTH; lane++)
+            op->products[task] += (uint32_t)sums[0][lane];
+    }
+}
