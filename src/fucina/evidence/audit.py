@@ -222,6 +222,9 @@ class _Search:
 
 def _tier(comparison: Comparison, stage: Stage, variant: Variant) -> tuple[Tier, str]:
     if comparison.verdict == "accept":
+        if stage.option:
+            reason = f"it is faster and passes a short gate; choose it with {stage.option}"
+            return "needs a full run", reason
         # A stored choice holds for every model or scene, and the gate has seen only one.
         if variant.risk is Risk.LOWER_PRECISION and variant is not stage.variants[0]:
             return "needs a full run", "it is faster and passes a short gate, at lower precision"

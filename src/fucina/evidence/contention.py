@@ -69,7 +69,7 @@ def _idle_gpu_load(device: Device, found: Contention) -> float | None:
     if (bus_id := getattr(device, "bus_id", None)) is None:
         return None
     try:
-        import pynvml
+        import pynvml  # type: ignore[import-untyped]
     except ImportError:
         found.notes.append("The GPU's load is unknown. Run `pip install nvidia-ml-py`.")
         return None

@@ -37,7 +37,7 @@ def store(job: str, device: Device, choices: Choices) -> dict[str, str]:
     names = {
         stage.name: choices[stage.name]
         for stage in choices.stages
-        if choices[stage.name] != stage.variants[0].name
+        if choices[stage.name] != stage.variants[0].name and not stage.option
     }
     devices = _read()
     devices.setdefault(_key(device), {})[job] = names

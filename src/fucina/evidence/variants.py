@@ -42,6 +42,8 @@ class Stage:
 
     A file that is given for the stage replaces the source of the first.
     """
+    option: str = ""
+    """The option that chooses it, if it is more than a matter of speed. No audit stores it."""
 
     def __getitem__(self, name: str) -> Variant:
         for variant in self.variants:

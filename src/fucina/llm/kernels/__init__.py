@@ -1,13 +1,22 @@
 """The fused operations of a language model, their references, and each backend's kernels."""
 
 from fucina.device import Device
+from fucina.evidence.variants import Choices
 from fucina.llm.kernels.backend import Backend
 
 __all__ = ["Backend", "backend_for"]
 
 
-def backend_for(device: Device, deterministic: bool = False) -> Backend:
+def backend_for(
+    device: Device, deterministic: bool = False, choices: Choices | None = None
+) -> Backend:
     """With `deterministic`, logits do not depend on batch or chunking. On the CPU they never do."""
+    backend = _open(device, deterministic)
+    backend.choices = choices or backend.choices
+    return backend
+
+
+def _open(device: Device, deterministic: bool) -> Backend:
     if device.backend == "cuda":
         from fucina.llm.kernels.cuda import CudaBackend
 

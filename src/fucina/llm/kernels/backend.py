@@ -7,8 +7,11 @@ from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import Array, Shape
+from fucina.evidence.variants import Choices
 from fucina.llm.formats import COMMON, Q8_0, Format
-from fucina.llm.kernels.operations import Operation
+from fucina.llm.kernels.operations import Operation, Product
+from fucina.llm.kernels.unfused import unfuse
+from fucina.llm.kernels.variants import stages
 
 Workspace = Callable[[Shape, DTypeLike], Buffer]
 """Gives buffers that hold anything at first, and last for the launches of one operation."""
@@ -28,6 +31,15 @@ class Backend(ABC):
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.choices = Choices(stages(device.backend))
+        """Its variants. They may be set until the first operation is lowered."""
+
+    def launches(self, operation: Operation, workspace: Workspace) -> list[Launch]:
+        """Lower an operation: whole, or in parts if fusion is off."""
+        if isinstance(operation, Product) and self.choices["fusion"] == "off":
+            parts = unfuse(operation, workspace)
+            return [launch for part in parts for launch in self.lower(part, workspace)]
+        return self.lower(operation, workspace)
 
     def runs_as(self, weight_format: Format) -> Format:
         """Return the format that weights are deployed in: their own, if the kernels take it."""

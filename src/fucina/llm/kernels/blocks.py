@@ -61,9 +61,7 @@ class Fields:
     minimums: Array | None = None  # float16 [rows, blocks]
     group_scales: Array | None = None  # int8 [rows, blocks, groups]
     group_minimums: Array | None = None  # int8 [rows, blocks, groups]
-    signs: Array | None = (
-        None  # uint8, like a grid's codes: bit i negates weight i; even parity
-    )
+    signs: Array | None = None  # uint8, like a grid's codes: bit i negates weight i; even parity
 
 
 @cache

@@ -1,0 +1,38 @@
+"""Takes a fused product apart, so that what fusion gains can be measured."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fucina.device import Buffer
+from fucina.device.buffer import Shape
+from fucina.llm.kernels.operations import Blend, Operation, Product
+
+
+def unfuse(op: Product, workspace: Callable[[Shape, DTypeLike], Buffer]) -> list[Operation]:
+    """Return operations that together do what `op` does. An activation stays with its product."""
+    if op.rows is not None or op.cap:  # The head, which reads only some rows.
+        return [op]
+    parts: list[Operation] = []
+
+    def like(buffer: Buffer) -> Buffer:
+        return workspace(buffer.shape, np.float32)
+
+    if op.norm and op.norm.kind == "rms":
+        normed = like(op.x)
+        parts.append(Blend(op.count, op.x, normed, op.norm))
+        op = replace(op, x=normed, norm=None)
+    if not (op.gate or op.accumulate):
+        return [*parts, op]
+
+    gates, y = like(op.out) if op.gate else None, like(op.out)
+    if op.gate and gates:
+        parts.append(Product(op.count, op.x, op.gate, gates, op.norm, activation=op.activation))
+    activation = None if op.gate else op.activation
+    parts.append(Product(op.count, op.x, op.affine, y, op.norm, None, activation, op.scale))
+    residual = like(op.out) if op.accumulate else None
+    if residual:  # A blend does not work in place.
+        parts.append(Blend(op.count, op.out, residual))
+    return [*parts, Blend(op.count, y, op.out, gate=gates, residual=residual)]

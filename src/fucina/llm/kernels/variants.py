@@ -1,0 +1,74 @@
+"""The variants of a language model's step, on each backend. A stage's first is its default."""
+
+from collections.abc import Iterable
+
+from fucina.device import Device
+from fucina.evidence import stored
+from fucina.evidence.variants import LAUNCH, Choices, Risk, Stage, Variant
+
+JOB_NAME = "llm"
+
+_PRODUCTS = {"cpu": ("product", "project_qkv"), "cuda": ("matvec", "matmul", "to_halves")}
+_ATTENTION = {
+    "cpu": ("attend", "project_qkv"),
+    "cuda": ("attend_tokens", "attend_runs", "attend_plain", "find_runs", "store_heads"),
+}
+_FUSION = (
+    Variant("on", Risk.REORDERED_SUMS, "norms, gates and residuals inside their products"),
+    Variant("off", Risk.REORDERED_SUMS, "a launch for each norm, gate and residual of a product"),
+)
+_KV = (
+    Variant("f16", Risk.LOWER_PRECISION, "keys and values in float16"),
+    Variant("f32", Risk.SAME_BITS, "keys and values in float32"),
+    Variant("q8_0", Risk.LOWER_PRECISION, "keys and values in blocks of eight-bit codes"),
+)
+
+
+def _sizes(sizes: Iterable[int], risk: Risk, summary: str) -> tuple[Variant, ...]:
+    return tuple(Variant(str(size), risk, summary.format(size)) for size in sizes)
+
+
+_TILES = {
+    "cpu": (
+        Stage(
+            "product_tile",
+            _sizes((64, 32, 128), Risk.SAME_BITS, "{} tokens share one pass over the weights"),
+            _PRODUCTS["cpu"],
+        ),
+        Stage(
+            "attention_tile",
+            _sizes((128, 64, 256), Risk.REORDERED_SUMS, "{} positions in a piece of a softmax"),
+            ("attend",),
+        ),
+    ),
+    "cuda": (
+        Stage(
+            "product_tile",
+            _sizes((128, 64, 32), Risk.REORDERED_SUMS, "up to {} tokens in a block of a product"),
+            ("matmul",),
+        ),
+        Stage(
+            "matvec_threads",
+            (
+                Variant("auto", Risk.REORDERED_SUMS, "512 threads for long rows, else 256"),
+                Variant("256", Risk.REORDERED_SUMS, "two blocks of 256 on a multiprocessor"),
+            ),
+            ("matvec",),
+        ),
+    ),
+}
+
+
+def stages(backend: str) -> tuple[Stage, ...]:
+    return (
+        LAUNCH,
+        Stage("fusion", _FUSION, (*_PRODUCTS[backend], "blend")),
+        Stage("kv", _KV, _ATTENTION[backend], option="--kv"),
+        *_TILES[backend],
+    )
+
+
+def choose(device: Device, flags: Iterable[str] = (), kv: str = "f16") -> Choices:
+    """Return what an audit stored for the device, with `kv`, and then `--variant`, on top."""
+    choices = stored.choose(JOB_NAME, stages(device.backend), device)
+    return choices.but({"kv": kv.lower()}).with_flags(flags, device.backend)
