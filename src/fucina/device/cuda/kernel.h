@@ -126,6 +126,12 @@ INLINE uint32_t load_streaming(const uint32_t *address) {
     return v;
 }
 
+INLINE uint16_t load_streaming(const uint16_t *address) {
+    uint16_t v;
+    asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=h"(v) : "l"(address));
+    return v;
+}
+
 // A hint that only Hopper's copy engine takes. Address and size are multiples of 16.
 INLINE void prefetch_to_l2(const void *address, uint32_t bytes) {
 #ifdef HOPPER

@@ -4,19 +4,23 @@ A matrix is a sequence of tiles of 16 rows, and a tile a sequence of strips of 1
 strip may be narrower. A slot is two neighbouring rows at 32 columns. A strip is a few planes, each
 with one element for every slot, so that a warp reads a plane in one piece:
 
-- vectors of 16 bytes: the two rows' floats, their 8-bit codes, or the low four bits of their codes;
-- the two rows' fifth, or fifth and sixth, bits;
-- their scales and minimums as halves or, in a K format, their byte factors.
+- vectors of 16 bytes: the two rows' floats, or the low eight, four or two bits of their codes;
+- the remaining bits of their codes;
+- their scales and minimums or, where a block has 256 columns, their factors.
 
-Each four columns' codes are in the order 0, 2, 1, 3. The halves of a K format, which 256 columns
-share, follow the tile's last strip.
+Each four columns' codes are in the order 0, 2, 1, 3. The halves that 256 columns share follow the
+tile's last strip. `tables.h` reads, and describes, the codes that name entries of a table.
 """
+
+from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
 from fucina.device.buffer import Array, ceil_div, round_up
+from fucina.device.kernel import Constant
 from fucina.llm.formats import Format
-from fucina.llm.kernels.blocks import CODINGS, Fields, split_blocks
+from fucina.llm.kernels.blocks import CODINGS, Coding, Fields, grid, split_blocks
 
 TILE_ROWS = 16
 GROUP = 32
@@ -24,6 +28,7 @@ STRIP_COLUMNS = 128
 
 _PAIRS = TILE_ROWS // 2
 _QUARTERS = STRIP_COLUMNS // GROUP
+_OCTET_ORDER = [0, 2, 1, 3, 4, 6, 5, 7]
 
 
 def format_type(weight_format: Format) -> str:
@@ -32,15 +37,39 @@ def format_type(weight_format: Format) -> str:
         return f"Floating<{weight_format.name}>"
     coding = CODINGS[weight_format.name]
     two_levels = weight_format.block_size > GROUP
+    if coding.on_grid:
+        magnitudes = np.unique(grid())
+        return f"OnGrid<{_as_codes(magnitudes)}, {_as_codes(-magnitudes)}>"
+    if coding.levels:
+        steps = "POWER" if coding.power_of_two else "FACTORED" if two_levels else "HALF"
+        first, last = _as_codes(coding.levels[:8]), _as_codes(coding.levels[8:])
+        return f"Levelled<{first}, {last}, {steps}_STEPS>"
     arguments = coding.bits, coding.zero, coding.has_minimum, coding.group, two_levels
     return f"Quantised<{', '.join(str(int(argument)) for argument in arguments)}>"
 
 
+def tables(formats: Iterable[Format]) -> dict[str, Constant]:
+    """Return the constants that a kernel needs to read these formats, besides their types."""
+    on_grid = any(each.quantised and CODINGS[each.name].on_grid for each in formats)
+    return {"GRID_POINTS": _grid_points()} if on_grid else {}
+
+
+@cache
+def _grid_points() -> str:
+    ranks = np.searchsorted(np.unique(grid()), grid()).astype(np.uint8)
+    return ", ".join(f"{point:#x}" for point in _nibbles(ranks).view(np.uint32).ravel())
+
+
+def _as_codes(levels: Iterable[int]) -> str:
+    """Return a C number with a byte for each level, the first lowest."""
+    return f"{int.from_bytes(bytes(int(level) + 128 for level in levels), 'little'):#x}u"
+
+
 def packed_bytes(weight_format: Format, rows: int, columns: int) -> int:
     row_bytes = weight_format.row_bytes(round_up(columns, GROUP))
-    if weight_format.block_size > GROUP and CODINGS[weight_format.name].has_minimum:
-        row_bytes += 4 * columns // weight_format.block_size  # Six-bit factors become bytes.
-    return round_up(rows, TILE_ROWS) * row_bytes
+    # Six-bit factors become bytes.
+    factors = {"Q3_K": 16, "Q4_K": 16, "Q5_K": 16, "IQ4_XS": 8}.get(weight_format.name, 0)
+    return round_up(rows, TILE_ROWS) * (row_bytes + factors // 4 * columns // 256)
 
 
 def pack(weight_format: Format, blocks: Array) -> Array:
@@ -51,25 +80,50 @@ def pack(weight_format: Format, blocks: Array) -> Array:
     if not weight_format.quantised:
         return _strips(_vectors(blocks.reshape(len(blocks), -1, group_bytes))).ravel()
 
-    fields = split_blocks(weight_format, blocks)
-    planes = _code_planes(fields.codes, CODINGS[weight_format.name].bits)
-    halves = [part[..., None] for part in (fields.scales, fields.minimums) if part is not None]
-    paired_halves = np.concatenate([_paired(part) for part in halves], axis=-1)
+    fields, coding = split_blocks(weight_format, blocks), CODINGS[weight_format.name]
+    scales = [part[..., None] for part in (fields.scales, fields.minimums) if part is not None]
+    paired_scales = np.concatenate([_paired(part) for part in scales], axis=-1)
     if fields.group_scales is None:
-        return _strips([*planes, paired_halves]).ravel()
-    strips = _strips([*planes, _paired(_factors(fields))])
-    shared = paired_halves.swapaxes(1, 2).reshape(len(strips), -1)
+        return _strips([*_code_planes(fields.codes, coding), paired_scales]).ravel()
+    if coding.on_grid:
+        strips = _strips(_vectors(_grid_words(fields)))
+    else:
+        strips = _strips([*_code_planes(fields.codes, coding), _paired(_factors(fields, coding))])
+    shared = paired_scales.swapaxes(1, 2).reshape(len(strips), -1)
     return np.concatenate([strips, shared], axis=1).ravel()
 
 
-def _code_planes(codes: Array, bits: int) -> list[Array]:
-    words = codes.reshape(len(codes), -1, GROUP).view(np.uint32)  # Four columns in each.
-    if bits == 8:
-        return _vectors(_swap_middle_bytes(words))
-    planes = _vectors(_swap_middle_bytes(_interleave(words, 4)))
-    if bits > 4:
-        planes.append(_paired(_swap_middle_bytes(_interleave(words >> 4, bits - 4))))
+def _code_planes(codes: Array, coding: Coding) -> list[Array]:
+    groups = codes.reshape(len(codes), -1, GROUP)
+    if coding.levels:
+        return _vectors(_nibbles(groups))
+    words = groups.view(np.uint32)  # Four columns in each.
+    low_bits = 1 << coding.bits.bit_length() - 1
+    planes = _vectors(_swap_middle_bytes(_interleave(words, low_bits)))
+    if high_bits := coding.bits - low_bits:
+        planes.append(_paired(_swap_middle_bytes(_interleave(words >> low_bits, high_bits))))
     return planes
+
+
+def _nibbles(codes: Array) -> Array:
+    """Put each two codes in a byte, so that four columns' are in 16 neighbouring bits."""
+    swapped = _swap_middle_bytes(codes.view(np.uint32)).view(np.uint16)
+    pairs: Array = (swapped | swapped >> 4).astype(np.uint8)
+    return pairs
+
+
+def _grid_words(fields: Fields) -> Array:
+    """Return two words for each group: its four points, and their signs with its factor."""
+    assert fields.signs is not None
+    assert fields.group_scales is not None
+    by_group = len(fields.codes), -1, 4
+    bits = np.arange(256, dtype=np.uint32)[:, None] >> np.array(_OCTET_ORDER[:7], np.uint32) & 1
+    spread = (bits << np.arange(0, 28, 4, dtype=np.uint32)).sum(axis=1, dtype=np.uint32)
+    octets = spread[fields.signs.reshape(by_group)]
+    signs = fields.group_scales.reshape(by_group[:2]).astype(np.uint32) >> 1 << 28
+    for octet in range(4):
+        signs |= octets[..., octet] << octet
+    return np.stack([fields.codes.reshape(by_group).view(np.uint32)[..., 0], signs], axis=-1)
 
 
 def _swap_middle_bytes(words: Array) -> Array:
@@ -88,10 +142,13 @@ def _interleave(words: Array, bits: int) -> Array:
     return packed
 
 
-def _factors(fields: Fields) -> Array:
-    """Return two bytes for each group: the factors of scale and minimum, or of its two scales."""
+def _factors(fields: Fields, coding: Coding) -> Array:
+    """Return the factors of each 32 columns. Four of them share two bytes, as nibbles."""
     parts = [part for part in (fields.group_scales, fields.group_minimums) if part is not None]
-    return np.stack(parts, axis=-1).reshape(len(fields.codes), -1, 2)
+    spans = GROUP // coding.group
+    if spans == len(parts) == 2:
+        parts = [parts[0] | parts[1] << 4]
+    return np.stack(parts, axis=-1).reshape(len(fields.codes), -1, spans * len(parts))
 
 
 def _paired(field: Array) -> Array:

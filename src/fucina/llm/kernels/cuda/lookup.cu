@@ -1,6 +1,6 @@
 // Embeds tokens: a block for each, and a thread for each group of 32 columns.
 #include "common.h"
-#include "strips.h"
+#include "tables.h"
 
 template <typename Format>
 INLINE void add_group(float (&sums)[GROUP], const uint8_t *table, int row, int group, float scale) {

@@ -104,7 +104,13 @@ template <typename Format> INLINE float dot(const Format &slot, int row, int gro
             }
             sum = span ? fmaf(slot.step(row, span), codes, sum) : slot.step(row, span) * codes;
         }
-        return Format::HAS_MINIMUM ? x.scale * sum + slot.minimum(row) * x.sum : x.scale * sum;
+        if constexpr (!Format::HAS_MINIMUM)
+            return x.scale * sum;
+        else if constexpr (Format::SPANS == 1)
+            return x.scale * sum + slot.minimum(row, 0) * x.sum;
+        else
+            return x.scale * (sum + slot.minimum(row, 0) * x.code_sums[0] +
+                              slot.minimum(row, 1) * x.code_sums[1]);
     } else {
         const FloatGroup &x = float_groups()[group];
         UNROLL for (int column = 0; column < GROUP; column++) {

@@ -4,7 +4,7 @@
 // of which a block works on one. If PAGED, the second and third give keys and values for the pool.
 #pragma once
 
-#include "strips.h"
+#include "tables.h"
 
 using Format0 = FORMAT0;
 using Format1 = FORMAT1;

@@ -336,6 +336,7 @@ def _matrix_and_output_terms(job: Job) -> Terms:
         "KV_HEADS": qkv.kv.heads.kv if qkv else 1,
         "HEAD_SIZE": qkv.kv.heads.size if qkv else 1,
         "PAGE": PAGE,
+        **layout.tables(job.formats),
     }
     arguments: dict[str, Buffer | float | None] = {
         "count": product.count,

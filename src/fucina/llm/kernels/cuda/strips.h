@@ -1,8 +1,9 @@
 // Reads packed matrices of COLUMNS columns; layout.py writes them, and describes their bytes.
 //
 // A strip is 16 rows by 128 columns, and one warp holds it. Lane `4 * pair + quarter` holds a slot:
-// rows `2 * pair` and `2 * pair + 1`, at the 32 columns of that quarter. The two format templates
-// below are that lane's registers, and give its weights four columns (a word of codes) at a time.
+// rows `2 * pair` and `2 * pair + 1`, at the 32 columns of that quarter. The format types here
+// and in tables.h are that lane's registers, and give its weights four columns (a word of codes) at
+// a time.
 #pragma once
 
 #include "common.h"
@@ -46,8 +47,14 @@ INLINE float half_of(half2 pair, int index) {
     return to_float(half{static_cast<uint16_t>(pair >> 16 * index)});
 }
 
+// Returns the code of `column`, from the word that holds it.
+INLINE int code_at(uint32_t codes, int column) {
+    return codes >> (column % 2 * 16 + column / 2 % 2 * 8) & 0xff;
+}
+
 // weight = step * (code - ZERO) + minimum, with a step for each SPAN columns. With TWO_LEVELS, step
-// and minimum are the products of a slot's byte and a half that 256 columns share.
+// and minimum are the products of a slot's factor and a half that 256 columns share. A row has two
+// bytes of factors; where those must hold four, the minimums' are the upper nibbles.
 template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> struct Quantised {
     static constexpr bool QUANTISED = true, HAS_MINIMUM = MINIMUM;
     static constexpr int ZERO = ZERO_CODE, SPANS = GROUP / SPAN;
@@ -58,16 +65,18 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
     static constexpr int TILE_BYTES = SLOTS_BYTES + STRIPS / 2 * BLOCK_BYTES;
     static constexpr int REGISTERS = 2 * BITS + HALVES_BYTES / 4 + TWO_LEVELS;
 
-    uint32_t words[BITS == 5 ? 8 : 2 * BITS];
-    uint2 fifth_bits;
+    static constexpr bool NIBBLE_FACTORS = MINIMUM && SPANS == 2;
+
+    uint32_t words[BITS / 2 * 4];
+    uint2 top_bits; // Of codes with an odd number.
     uint32_t factors;
     half2 scales, minimums;
 
     METHOD void load(const uint8_t *tile, uint32_t strip, uint32_t pair, uint32_t quarter) {
         SlotReader reader(tile + strip * (WARP * SLOT_BYTES), strip, pair, quarter);
         reader.next_vectors(words);
-        if constexpr (BITS == 5)
-            fifth_bits = reader.next<uint2>();
+        if constexpr (BITS % 2)
+            top_bits = reader.next<uint2>();
         if constexpr (TWO_LEVELS)
             factors = reader.next<uint32_t>();
 
@@ -87,41 +96,51 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
     METHOD uint32_t codes(int row, int word) const {
         if constexpr (BITS == 8) {
             return words[WORDS * row + word];
+        } else if constexpr (BITS < 4) {
+            const uint32_t low = words[2 * row + word / 4] >> 2 * (word % 4) & 0x03030303;
+            if constexpr (BITS == 3)
+                return mask_and_set(move_bit(row ? top_bits.y : top_bits.x, word, 2), 0x04040404,
+                                    low);
+            return low;
         } else {
             const uint32_t low = words[4 * row + word / 2] >> 4 * (word % 2) & 0x0f0f0f0f;
             if constexpr (BITS == 5)
-                return mask_and_set(to_bit_4(row ? fifth_bits.y : fifth_bits.x, word), 0x10101010,
+                return mask_and_set(move_bit(row ? top_bits.y : top_bits.x, word, 4), 0x10101010,
                                     low);
             if constexpr (BITS == 6)
-                return mask_and_set(to_bit_4(words[8 + 2 * row + word / 4], word % 4 * 2),
+                return mask_and_set(move_bit(words[8 + 2 * row + word / 4], word % 4 * 2, 4),
                                     0x30303030, low);
             return low;
         }
     }
 
     METHOD float step(int row, int span) const {
-        return half_of(scales, row) * factor(2 * row + span);
+        return half_of(scales, row) * factor(step_factors(), 2 * row + span);
     }
-    METHOD float minimum(int row) const {
-        return MINIMUM ? half_of(minimums, row) * factor(2 * row + 1) : 0.0f;
+    METHOD float minimum(int row, int span) const {
+        const int index = 2 * row + minimum_byte(span);
+        return MINIMUM ? half_of(minimums, row) * factor(minimum_factors(), index) : 0.0f;
     }
 
     METHOD float value(int row, int column) const {
-        const int code = codes(row, column / 4) >> (column % 2 * 16 + column / 2 % 2 * 8) & 0xff;
-        return step(row, column / SPAN) * (code - ZERO) + minimum(row);
+        const int code = code_at(codes(row, column / 4), column), span = column / SPAN;
+        return step(row, span) * (code - ZERO) + minimum(row, span);
     }
 
     // Returns columns `4 * word + 2 * part` and the next.
     METHOD half2 halves(int row, int word, int part) const {
         const half2 centred = centred_codes(row, word, part);
-        const half2 size = half2_spread(times_factors(scales, 4 * word / SPAN), row);
-        return MINIMUM ? half2_fma(centred, size, half2_spread(times_factors(minimums, 1), row))
-                       : half2_mul(centred, size);
+        const int span = 4 * word / SPAN;
+        const half2 size = half2_spread(times_factors(scales, step_factors(), span), row);
+        if constexpr (!MINIMUM)
+            return half2_mul(centred, size);
+        const half2 least = times_factors(minimums, minimum_factors(), minimum_byte(span));
+        return half2_fma(centred, size, half2_spread(least, row));
     }
 
   private:
     METHOD half2 centred_codes(int row, int word, int part) const {
-        if constexpr (BITS > 4)
+        if constexpr (BITS != 4)
             return bytes_less(codes(row, word), part, part + 2, ZERO);
         // As in `bytes_less`; and in the half 64 (0x5400) it is bit 4 that counts 1.
         const int shift = 4 * (word % 2);
@@ -131,17 +150,23 @@ template <int BITS, int ZERO_CODE, bool MINIMUM, int SPAN, bool TWO_LEVELS> stru
         return half2_sub(raised, base + (0x10001 * ZERO << shift));
     }
 
+    METHOD uint32_t step_factors() const { return NIBBLE_FACTORS ? factors & 0x0f0f0f0f : factors; }
+    METHOD uint32_t minimum_factors() const {
+        return NIBBLE_FACTORS ? factors >> 4 & 0x0f0f0f0f : factors;
+    }
+    static METHOD int minimum_byte(int span) { return NIBBLE_FACTORS ? span : 1; }
+
     // Multiplies the two rows' halves by their factors number `index`.
-    METHOD half2 times_factors(half2 pair, int index) const {
-        return TWO_LEVELS ? half2_mul(pair, bytes_less(factors ^ 0x80808080, index, index + 2, 128))
+    static METHOD half2 times_factors(half2 pair, uint32_t bytes, int index) {
+        return TWO_LEVELS ? half2_mul(pair, bytes_less(bytes ^ 0x80808080, index, index + 2, 128))
                           : pair;
     }
-
-    static METHOD uint32_t to_bit_4(uint32_t word, int bit) {
-        return bit < 4 ? word << (4 - bit) : word >> (bit - 4);
+    static METHOD float factor(uint32_t bytes, int index) {
+        return TWO_LEVELS ? static_cast<int8_t>(bytes >> 8 * index) : 1.0f;
     }
-    METHOD float factor(int index) const {
-        return TWO_LEVELS ? static_cast<int8_t>(factors >> 8 * index) : 1.0f;
+
+    static METHOD uint32_t move_bit(uint32_t word, int from, int to) {
+        return from < to ? word << (to - from) : word >> (from - to);
     }
 };
 

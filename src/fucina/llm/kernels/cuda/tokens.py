@@ -65,6 +65,7 @@ def lower_lookup(op: Lookup) -> Launch:
         POSITIONED=op.position_table is not None,
         POSITION_FORMAT=layout.format_type(places.format),
         POSITION_BYTES=layout.packed_bytes(places.format, places.rows, places.columns),
+        **layout.tables([table.format, places.format]),
     ).bind(
         Grid(op.out.shape[:1], 128),
         count=op.batch.count,
