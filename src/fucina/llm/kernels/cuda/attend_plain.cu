@@ -41,8 +41,9 @@ KERNEL void __launch_bounds__(THREADS) attend_plain(const Operands op) {
     }
 
     __shared__ float of_warps[WARPS][ROUNDS * WARP];
-    const float kept = expf(best - block_max(best));
+    const float highest = block_max(best), kept = expf(best - highest);
     total = block_sum(lane_index() == 0 ? kept * total : 0.0f);
+    total += sink_weight(op, head, LOG2_E * highest);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         of_warps[warp_index()][round * WARP + lane_index()] = kept * mixed[round];
     }

@@ -22,8 +22,9 @@ struct Run {
     METHOD int position(int row) const {
         return min(first_position + row / GROUP_HEADS, last_position);
     }
+    static METHOD int head_of(int row) { return blockIdx.x * GROUP_HEADS + row % GROUP_HEADS; }
     METHOD int64_t offset(int row) const {
-        const int head = blockIdx.x * GROUP_HEADS + row % GROUP_HEADS;
+        const int head = head_of(row);
         return (int64_t(first_token + row / GROUP_HEADS) * QUERY_HEADS + head) * HEAD_SIZE;
     }
 };
@@ -170,7 +171,8 @@ class Attention {
     METHOD void finish(const Operands &op, const Run &run) const {
         UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) {
             const int tile = i / 2, side = i % 2, row = row_of(tile, side);
-            const float inverse = 1 / warp_sum<4>(total[tile][side]);
+            const float sink = sink_weight(op, run.head_of(row), best[tile][side]);
+            const float inverse = 1 / (warp_sum<4>(total[tile][side]) + sink);
             if (row >= run.rows)
                 continue;
             float2 *out = reinterpret_cast<float2 *>(op.out + run.offset(row)) + lane_index() % 4;

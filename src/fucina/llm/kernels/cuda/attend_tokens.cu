@@ -35,8 +35,8 @@ struct Merged {
             part.best = best, part.total = total;
     }
 
-    METHOD void finish(float *out) const {
-        const float inverse = 1 / total;
+    METHOD void finish(const Operands &op, int head, float *out) const {
+        const float inverse = 1 / (total + sink_weight(op, head, best));
         *reinterpret_cast<float4 *>(out) =
             make_float4(inverse * mixed.x, inverse * mixed.y, inverse * mixed.z, inverse * mixed.w);
     }
@@ -150,7 +150,7 @@ class Attention {
 };
 
 // Merges the warps' attention, and then, in the last block to finish, that of the splits.
-INLINE void merge(const Operands &op, const Attention &attention, int splits, int heads,
+INLINE void merge(const Operands &op, const Attention &attention, int splits, int first_head, int heads,
                   float *out) {
     Partial *of_warps = dynamic_shared<Partial>();
     attention.save(of_warps + warp_index() * HEADS);
@@ -163,7 +163,7 @@ INLINE void merge(const Operands &op, const Attention &attention, int splits, in
         UNROLL for (int warp = 0; warp < WARPS; warp++) {
             merged.add(of_warps[warp * HEADS + head], element);
         }
-        splits == 1 ? merged.finish(out + i)
+        splits == 1 ? merged.finish(op, first_head + head, out + i)
                     : merged.save(of_splits[blockIdx.x * HEADS + head], element);
     }
     if (splits == 1 || !is_last_to_arrive(op.arrivals + place, splits))
@@ -173,7 +173,7 @@ INLINE void merge(const Operands &op, const Attention &attention, int splits, in
         _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
             merged.add(of_splits[split * HEADS + i / HEAD_SIZE], i % HEAD_SIZE);
         }
-        merged.finish(out + i);
+        merged.finish(op, first_head + i / HEAD_SIZE, out + i);
     }
 }
 
@@ -207,5 +207,5 @@ KERNEL void __launch_bounds__(THREADS) attend_tokens(const Operands op) {
             page = keys.holding((step + WARPS) * STEP);
         attention.add(loaded, op.scale * LOG2_E);
     }
-    merge(op, attention, splits, heads, op.out + offset);
+    merge(op, attention, splits, kv_head * GROUP_HEADS + skipped, heads, op.out + offset);
 }

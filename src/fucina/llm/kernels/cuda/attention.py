@@ -6,7 +6,7 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scra
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, kernel
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, extended, kernel
 from fucina.llm.kernels.operations import PAGE, Attend, Batch, KvLayer, head_page_length
 
 _MOST_SINGLE_TOKENS = 64
@@ -21,6 +21,7 @@ BATCH = (
 )
 PAGE_TABLE = reads("page_table", np.int32, ("table_rows", "table_pages"))
 POOL = "KV", ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE"), 16
+_SINKS = reads("sinks", np.float32, ("QUERY_HEADS",))
 _HALF_PRODUCTS = Tolerance(of_peak=2e-3)
 
 
@@ -118,13 +119,15 @@ def _bind(
     contract: Contract, op: Attend, grid: Grid, constants: dict[str, Constant], **others: Buffer
 ) -> Launch:
     paging_constants, arguments = paging_terms(op.batch, op.kv)
-    return kernel(contract, THREADS=grid.threads, **paging_constants, **constants).bind(
+    sinks = op.sinks is not None
+    return kernel(extended(contract, _SINKS, sinks), THREADS=grid.threads, SINKS=sinks, **paging_constants, **constants).bind(
         grid,
         **arguments,
         queries=op.queries,
         out=op.out,
         window=min(op.window, 2**31 - 1),
         scale=op.scale,
+        sinks=op.sinks,
         **others,
     )
 

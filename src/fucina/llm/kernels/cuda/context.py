@@ -1,9 +1,11 @@
 """What the lowering of every operation works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from fucina.device import Buffer, Contract, Kernel
+from fucina.device.contract import Operand
 from fucina.device.cuda import Gpu
 from fucina.device.kernel import Constant
 from fucina.llm.kernels.backend import Workspace
@@ -27,3 +29,9 @@ def kernel(contract: Contract, source: str | None = None, /, **constants: Consta
     """Return the kernel in `source`, by default the file that is named after it."""
     path = Path(__file__).with_name(source or f"{contract.name}.cu")
     return Kernel(contract, path, {"STARTS_EARLY": True, **constants})
+
+
+@cache
+def extended(contract: Contract, operand: Operand, present: bool) -> Contract:
+    """Add an operand that few models have. Even absent, it would move every other's arguments."""
+    return replace(contract, operands=(*contract.operands, operand)) if present else contract

@@ -13,7 +13,7 @@ KERNEL void __launch_bounds__(THREADS) route(const Operands op) {
     routes.choose(op.scores + token * EXPERTS);
     for (int rank = threadIdx.x; rank < USED; rank += THREADS) {
         op.chosen[token * USED + rank] = routes.experts[rank];
-        op.shares[token * USED + rank] = routes.share(rank);
+        op.shares[token * USED + rank] = routes.share(op, rank);
     }
 }
 
@@ -46,6 +46,7 @@ KERNEL void __launch_bounds__(THREADS) add_experts(const Operands op) {
         const int64_t assignment = token * USED + rank;
         sum += op.shares[assignment] * op.outputs[assignment * op.width + column];
     }
-    op.x[token * op.width + column] += op.scale * sum;
+    float &out = op.out[token * op.width + column];
+    out = ACCUMULATE ? out + op.scale * sum : op.scale * sum;
 }
 #endif

@@ -198,7 +198,7 @@ INLINE void finish_tiles(const Operands &op, const Share &share, const BlockToke
                          const Accumulators &sums) {
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
         const int row = (first_tile_of_warp(share) + tile) * TILE_ROWS + lane_index() / 4 * 2;
-        const Biases biases(op, share, row);
+        const Biases biases(op, share, row, tokens.expert);
         const auto index_of = [](int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; };
         float2 turns[2 * OCTETS];
         UNROLL for (int i = 0; i < 2 * OCTETS; i++) {

@@ -218,6 +218,21 @@ INLINE Sums sum_over_block(const Sums (&sums)[TOKENS], int tile) {
     return total;
 }
 
+// The sum over a token's experts takes each one's bias by its share, as their inputs already are.
+INLINE Biases biases_for(const Operands &op, const Share &share, int row, const Routes &routes,
+                         int rank) {
+    Biases biases(op, share, row, ROUTED ? routes.experts[rank] : 0);
+    if constexpr (ROUTED && !GATED && BIASED0) {
+        biases.own = {};
+        for (int part = 0; part < PARTS && threadIdx.x < PAIRS; part++) {
+            const float2 bias = Biases(op, share, row, routes.experts[part]).own;
+            const float weight = routes.share(op, part);
+            biases.own.x += weight * bias.x, biases.own.y += weight * bias.y;
+        }
+    }
+    return biases;
+}
+
 template <typename Format, typename GateFormat> struct Matvec {
     static METHOD void run(const Operands &op, const Share &share) {
         constexpr int FAN_OUT = ROUTED && GATED ? USED : 1;
@@ -239,7 +254,7 @@ template <typename Format, typename GateFormat> struct Matvec {
         const int index = threadIdx.x / PAIRS, token = first_token + index;
         const bool finishes = index < tokens;
         const Destination to = {token * FAN_OUT + rank,
-                                ROUTED && GATED ? routes.share(rank) : op.scale,
+                                ROUTED && GATED ? routes.share(op, rank) : op.scale,
                                 finishes ? pool_slot(op, token) : 0};
         if constexpr (!(ROUTED && GATED))
             await_inputs();
@@ -251,7 +266,7 @@ template <typename Format, typename GateFormat> struct Matvec {
 
         for (int tile = share.first_tile; tile < share.end_tile; tile++) {
             const int row = tile * TILE_ROWS + threadIdx.x % PAIRS * 2;
-            const Biases biases(op, share, row);
+            const Biases biases = biases_for(op, share, row, routes, rank);
             const float2 turn = finishes ? load_turn(op, share, token, row) : float2{};
             Sums sums[TOKENS] = {};
             ring.multiply(tile, sums);

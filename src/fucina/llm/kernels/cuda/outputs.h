@@ -13,7 +13,7 @@ using Format2 = FORMAT2;
 template <typename A, typename B> constexpr bool SAME = false;
 template <typename A> constexpr bool SAME<A, A> = true;
 
-enum Activation { identity, silu, gelu_tanh };
+enum Activation { identity, silu, gelu_tanh, sigmoid, clamped_swiglu };
 
 // A block's matrix, and its tiles [first_tile, end_tile) of that.
 struct Share {
@@ -74,8 +74,10 @@ INLINE int64_t pool_slot(const Operands &op, int token) {
 struct Biases {
     float2 own = {}, gate = {};
 
-    METHOD Biases(const Operands &op, const Share &share, int row) {
-        const int first = min(row, share.rows - 1), second = min(row + 1, share.rows - 1);
+    METHOD Biases(const Operands &op, const Share &share, int row, int expert) {
+        const int start = ROUTED ? expert * ROWS0 : 0;
+        const int first = start + min(row, share.rows - 1);
+        const int second = start + min(row + 1, share.rows - 1);
         if (share.bias)
             own = make_float2(share.bias[first], share.bias[second]);
         if constexpr (GATED && BIASED1)
@@ -92,9 +94,22 @@ INLINE float2 load_turn(const Operands &op, const Share &share, int token, int r
 INLINE float activate(float x) {
     if constexpr (ACTIVATION == identity)
         return x;
+    if constexpr (ACTIVATION == sigmoid)
+        return __fdividef(1, 1 + __expf(-x));
     const float inner = ACTIVATION == silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
     return __fdividef(x, 1 + __expf(-inner));
 }
+
+// The comparisons let a NaN through, which `fminf` would not.
+INLINE float apply_gate(float gate, float up) {
+    if constexpr (ACTIVATION != clamped_swiglu)
+        return up * activate(gate);
+    gate = gate > 7 ? 7 : gate, up = up > 7 ? 7 : up < -7 ? -7 : up;
+    return (up + 1) * __fdividef(gate, 1 + __expf(-1.702f * gate));
+}
+
+// An infinity becomes a NaN, so that a cap does not hide it.
+INLINE float soft_cap(float x) { return CAP * tanhf(x / CAP) + 0 * x; }
 
 struct Destination {
     int out_row;
@@ -113,8 +128,8 @@ INLINE void finish(const Operands &op, const Share &share, const Destination &to
         return;
     float2 y = make_float2(sums.own.x + biases.own.x, sums.own.y + biases.own.y);
     if constexpr (GATED)
-        y = make_float2(y.x * activate(sums.gate.x + biases.gate.x),
-                        y.y * activate(sums.gate.y + biases.gate.y));
+        y = make_float2(apply_gate(sums.gate.x + biases.gate.x, y.x),
+                        apply_gate(sums.gate.y + biases.gate.y, y.y));
     else
         y = make_float2(activate(y.x), activate(y.y));
     if constexpr (TURNED)
@@ -128,6 +143,8 @@ INLINE void finish(const Operands &op, const Share &share, const Destination &to
     float *out =
         op.out + int64_t(to.out_row) * OUT_WIDTH + share.pick(0, ROWS0, ROWS0 + ROWS1) + row;
     y = make_float2(to.scale * y.x, to.scale * y.y);
+    if constexpr (CAP > 0)
+        y = make_float2(soft_cap(y.x), soft_cap(y.y));
     if constexpr (ROWS0 % 2 == 0) {
         ACCUMULATE ? add_to_pair(reinterpret_cast<float2 *>(out), y) : store_pair(out, y);
     } else {

@@ -68,3 +68,12 @@ struct Piece {
 INLINE int first_visible(const Operands &op, int position) {
     return op.window ? max(position + 1 - int(op.window), 0) : 0;
 }
+
+// Returns what a query head's sink adds to the total of its weights, each 2 ^ (score - best).
+INLINE float sink_weight(const Operands &op, int head, float best) {
+#if SINKS
+    return exp2f(LOG2_E * op.sinks[head] - best);
+#else
+    return -0.0f; // Adding this takes no instruction.
+#endif
+}

@@ -13,7 +13,7 @@ from fucina.device.kernel import Constant
 from fucina.errors import UnsupportedError
 from fucina.llm.formats import F32, Format
 from fucina.llm.kernels.cuda import layout
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, kernel
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, extended, kernel
 from fucina.llm.kernels.cuda.layout import STRIP_COLUMNS, TILE_ROWS
 from fucina.llm.kernels.operations import PAGE, Affine, Product, ProjectQkv
 
@@ -28,6 +28,7 @@ _STATIC_SHARED_BYTES = 20 << 10
 _MATVEC_TOKENS = 4
 _LEAST_STRIPS_OF_A_SPLIT = 4
 
+EXPERT_SCALES = reads("expert_scales", np.float32, ("EXPERTS",))
 _COUNT = reads("count", np.int32, (1,))
 _INPUT = (
     reads("x", np.float32, ("x_rows", "COLUMNS"), alignment=16),
@@ -49,7 +50,7 @@ def _matrices_and_outputs(tolerance: Tolerance) -> tuple[Operand, ...]:
             reads(f"weights{i}", np.uint8, (f"EXPERTS * BYTES{i}",), 16, when=f"ROWS{i}")
             for i in range(3)
         ),
-        *(reads(f"bias{i}", np.float32, (f"ROWS{i}",), when=f"BIASED{i}") for i in range(3)),
+        *(reads(f"bias{i}", np.float32, (f"EXPERTS * ROWS{i}",), when=f"BIASED{i}") for i in range(3)),
         updates("out", np.float32, ("out_rows", "OUT_WIDTH"), alignment=8, tolerance=tolerance),
         reads("positions", np.int32, ("out_rows",), when="PAGED"),
         reads("sequences", np.int32, ("out_rows",), when="PAGED"),
@@ -168,7 +169,7 @@ def lower_product(context: Context, job: Job) -> list[Launch]:
     return matmul(context, job)
 
 
-def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
+def matvec(context: Context, job: Job, scores: Buffer | None = None, expert_scales: Buffer | None = None) -> Launch:
     """With experts, the launch chooses them by the router's `scores`."""
     gpu, product = context.gpu, job.product
     stages_bytes = any(weight_format.quantised for weight_format in job.formats)
@@ -191,8 +192,9 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
 
     constants, arguments = _matrix_and_output_terms(job)
     input_constants, inputs = _input_terms(product)
+    contract = _matvec_contract(_BYTE_INPUTS if stages_bytes else _FLOAT_INPUTS)
     return kernel(
-        _matvec_contract(_BYTE_INPUTS if stages_bytes else _FLOAT_INPUTS),
+        extended(contract, EXPERT_SCALES, expert_scales is not None),
         **constants | input_constants,
         THREADS=threads,
         RESIDENT_BLOCKS=1 if wide else 512 // threads,
@@ -200,10 +202,12 @@ def matvec(context: Context, job: Job, scores: Buffer | None = None) -> Launch:
         ALONE=token_blocks == (job.used if product.gate else 1),
         STAGES_BYTES=stages_bytes,
         STAGES_FLOATS=stages_floats,
+        SCALED_EXPERTS=expert_scales is not None,
     ).bind(
         Grid((job.blocks(tiles), token_blocks), threads, tokens * job.staged_bytes),
         **arguments | inputs,
         scores=scores,
+        expert_scales=expert_scales,
         tiles=tiles,
     )
 
@@ -325,6 +329,7 @@ def _matrix_and_output_terms(job: Job) -> Terms:
         "GATED": product.gate is not None,
         "ACTIVATION": product.activation or "identity",
         "ACCUMULATE": product.accumulate,
+        "CAP": float(product.cap),
         "ROUTED": job.experts > 0,
         "EXPERTS": job.experts or 1,
         "USED": job.used,

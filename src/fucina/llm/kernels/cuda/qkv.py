@@ -21,7 +21,7 @@ def _store_heads_contract(tolerance: Tolerance) -> Contract:
     operands = (
         *BATCH,
         PAGE_TABLE,
-        reads("projected", np.float32, ("capacity", "(QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE"), 8),
+        reads("projected", np.float32, ("capacity", "HEADS * HEAD_SIZE"), 8),
         reads("query_weight", np.float32, ("HEAD_SIZE",), alignment=8, when="HEADS_NORMED"),
         reads("key_weight", np.float32, ("HEAD_SIZE",), alignment=8, when="HEADS_NORMED"),
         reads("turns", np.float32, ("capacity", "HEAD_SIZE"), alignment=8, when="TURNED"),
@@ -37,18 +37,21 @@ def lower_qkv(context: Context, op: ProjectQkv) -> list[Launch]:
     assert op.key
     assert op.value
     product = Product(op.batch.count, op.x, op.query, op.queries, op.norm)
-    if not (op.head_norms or op.kv.quantised):
-        return lower_product(context, Job(product, (op.key, op.value), paged=op))
+    beside = (op.key, op.value) if op.key and op.value else ()
+    if beside and not (op.head_norms or op.normed_values or op.kv.quantised):
+        return lower_product(context, Job(product, beside, paged=op))
 
-    capacity, heads = op.x.shape[0], op.kv.heads.query + 2 * op.kv.heads.kv
+    capacity, heads = op.x.shape[0], op.kv.heads.query + len(beside) * op.kv.heads.kv
     projected = context.workspace((capacity, heads * op.kv.heads.size), np.float32)
-    launches = lower_product(context, Job(replace(product, out=projected), (op.key, op.value)))
+    launches = lower_product(context, Job(replace(product, out=projected), beside))
     constants, arguments = paging_terms(op.batch, op.kv)
     query_norm, key_norm = op.head_norms or (None, None)
     store = kernel(
         _store_heads_contract(launches[-1].kernel.contract["out"].tolerance),
         THREADS=32 * _WARPS,
+        HEADS=heads,
         HEADS_NORMED=op.head_norms is not None,
+        VALUES_NORMED=op.normed_values,
         TURNED=op.turns is not None,
         **constants,
     ).bind(

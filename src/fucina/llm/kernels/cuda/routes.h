@@ -25,9 +25,14 @@ struct Routes {
         __syncthreads();
     }
 
-    METHOD float share(int rank) const {
+    METHOD float share(const Operands &op, int rank) const {
         float total = 0;
         UNROLL for (float score : scores) total += __expf(score - scores[0]);
-        return __expf(scores[rank] - scores[0]) / total;
+        const float part = __expf(scores[rank] - scores[0]) / total;
+#if SCALED_EXPERTS
+        return part * op.expert_scales[experts[rank]];
+#else
+        return part;
+#endif
     }
 };

@@ -1,9 +1,9 @@
 // Finishes queries, keys and values where that takes a whole head at once: for a norm of each head,
 // or for a quantised pool. Warp w of block (x, y) has head `y * WARPS + w` of token x, counting
-// through the queries, keys and values; a lane has every 32nd pair of neighbours.
+// through the queries and then any keys and values; a lane has every 32nd pair of neighbours.
 #include "common.h"
 
-constexpr int WARPS = THREADS / WARP, HEADS = QUERY_HEADS + 2 * KV_HEADS;
+constexpr int WARPS = THREADS / WARP;
 constexpr int PAIRS = HEAD_SIZE / 2, ROUNDS = CEIL_DIV(PAIRS, WARP);
 
 INLINE int pair_of(int round) { return round * WARP + lane_index(); }
@@ -54,12 +54,15 @@ KERNEL void __launch_bounds__(THREADS) store_heads(const Operands op) {
     float2 pairs[ROUNDS], weights[ROUNDS], turns[ROUNDS];
     if constexpr (HEADS_NORMED)
         load_head(weights, is_query ? op.query_weight : op.key_weight);
+    if (VALUES_NORMED && is_value) {
+        UNROLL for (float2 &weight : weights) weight = make_float2(1, 1);
+    }
     await_inputs();
 
     load_head(pairs, op.projected + (token * HEADS + head) * HEAD_SIZE);
     if constexpr (TURNED)
         load_head(turns, op.turns + token * HEAD_SIZE);
-    if (HEADS_NORMED && !is_value)
+    if (is_value ? VALUES_NORMED : HEADS_NORMED)
         normalise(pairs, weights, op.epsilon);
     if (TURNED && !is_value) {
         UNROLL for (int round = 0; round < ROUNDS; round++) {

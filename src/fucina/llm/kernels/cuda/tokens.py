@@ -28,7 +28,7 @@ _TURNS = Contract(
         _COUNT,
         _POSITIONS,
         reads("frequencies", np.float64, ("pairs",)),
-        writes("out", np.float32, ("capacity", "2 * pairs"), tolerance=Tolerance(absolute=3e-7)),
+        writes("out", np.float32, ("capacity", "2 * (pairs + STILL)"), tolerance=Tolerance(of_peak=3e-7)),
     ),
 )
 _SAMPLE = Contract(
@@ -79,7 +79,8 @@ def lower_lookup(op: Lookup) -> Launch:
 
 
 def lower_turns(op: Turns) -> Launch:
-    return kernel(_TURNS, THREADS=64).bind(
+    still = op.out.shape[1] // 2 - op.frequencies.shape[0]
+    return kernel(_TURNS, THREADS=64, STILL=still, MAGNITUDE=float(op.magnitude)).bind(
         Grid(op.out.shape[:1], 64),
         count=op.batch.count,
         positions=op.batch.positions,
