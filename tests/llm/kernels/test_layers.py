@@ -5,22 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fucina.errors import UnsupportedError
 from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import DeltaHeads, Heads
 from fucina.llm.formats import F16, F32, Q8_0
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels import reference
 from tests.llm.kernels.rig import Sequences
-
-
-def execute(rig, operation):
-    try:
-        rig.execute(operation)
-    except UnsupportedError as error:
-        if rig.device.backend != "cuda":
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("count", [1, 19])
@@ -43,14 +33,14 @@ def test_blend(rig, width, run, gate_width, added, count):
     if added:
         residual = rig.normal(count, width)
         blend, expected = replace(blend, residual=rig.rows(residual)), expected + residual
-    execute(rig, blend)
+    rig.execute(blend)
     rig.expect_rows(out, expected * 0.7 * (-1.5 if run else 1))
 
 
 def test_partial_and_scaled_turns(rig):
     frequencies, step = rig.rng.random(9), Sequences(rig, [(0, 2), (70, 2)])
     out = rig.output(4, 24)
-    execute(rig, ops.Turns(step.batch, rig.upload(frequencies), out, magnitude=1.25))
+    rig.execute(ops.Turns(step.batch, rig.upload(frequencies), out, magnitude=1.25))
     rig.expect_rows(out, reference.turns(step.positions, frequencies, 1.25, size=24))
 
 
@@ -58,7 +48,7 @@ def test_partial_and_scaled_turns(rig):
 def test_product_with_a_soft_cap(rig, count):
     affine, apply = rig.affine(F16, 83, 64)
     x, out = rig.normal(count, 64), rig.output(count, 83)
-    execute(rig, ops.Product(rig.count(count), rig.rows(x), affine, out, scale=8.0, cap=12.0))
+    rig.execute(ops.Product(rig.count(count), rig.rows(x), affine, out, scale=8.0, cap=12.0))
     rig.expect_rows(out, reference.soft_cap(8 * apply(x), 12))
 
 
@@ -66,7 +56,7 @@ def test_product_with_a_soft_cap(rig, count):
 def test_sigmoid_of_a_single_row(rig, count):
     affine, apply = rig.affine(F32, 1, 64)
     x, out = 2 * rig.normal(count, 64), rig.output(count, 1)
-    execute(rig, ops.Product(rig.count(count), rig.rows(x), affine, out, activation="sigmoid"))
+    rig.execute(ops.Product(rig.count(count), rig.rows(x), affine, out, activation="sigmoid"))
     rig.expect_rows(out, reference.activate(apply(x), "sigmoid"))
 
 
@@ -85,7 +75,7 @@ def test_projection_of_large_heads(rig, stored, chunks):
     affines = [affine for affine, _ in parts] if stored else [parts[0][0], None, None]
     rest = rig.rows(turns.astype(np.float32)), kv, queries, (query_norm, key_norm), stored
 
-    execute(rig, ops.ProjectQkv(step.batch, rig.rows(x), norm, *affines, *rest))
+    rig.execute(ops.ProjectQkv(step.batch, rig.rows(x), norm, *affines, *rest))
 
     rig.expect_rows(queries, reference.rotate(for_query(q), turns).reshape(step.count, -1))
     pool, slots = step.read_pool(kv), step.slots(step.sequences, step.positions)
@@ -119,7 +109,7 @@ def test_attention_with_sinks_or_large_heads(rig, heads, kv_type, window, sunk, 
     flat, out = rig.rows(queries.reshape(step.count, -1)), rig.output(step.count, queries[0].size)
 
     uploaded = rig.upload(sinks) if sunk else None
-    execute(rig, ops.Attend(step.batch, flat, kv, scale, window, out, uploaded))
+    rig.execute(ops.Attend(step.batch, flat, kv, scale, window, out, uploaded))
 
     pool, expected = step.read_pool(kv), []
     for query, sequence, position in zip(queries, step.sequences, step.positions, strict=True):
@@ -146,7 +136,7 @@ def test_clamped_experts_with_biases(rig, weight_format, count):
     mix, h, router, networks = plain_experts(rig, weight_format, x, "clamped_swiglu")
     biases = [rig.normal(7), *(6 * rig.normal(7, rows) for rows in (96, 96, 64))]
     uploaded = ops.ExpertBiases(*(rig.upload(bias.ravel()) for bias in biases))
-    execute(rig, replace(mix, biases=uploaded))
+    rig.execute(replace(mix, biases=uploaded))
     mixed = reference.mix_experts(
         h, router, networks, 3, mix.activation, biases[1:], all_scores=h @ router.T + biases[0]
     )
@@ -160,7 +150,7 @@ def test_scaled_experts_whose_router_has_its_own_norm(rig, weight_format, count)
     mix, h, router, networks = plain_experts(rig, weight_format, x, "gelu_tanh")
     norm, normalise = rig.norm("rms", 64)
     mix = replace(mix, router_norm=norm, router_scale=0.4, expert_scales=rig.upload(scales))
-    execute(rig, replace(mix, out=out))
+    rig.execute(replace(mix, out=out))
     scores = 0.4 * normalise(x) @ router.T
     mixed = reference.mix_experts(h, router, networks, 3, mix.activation, None, scales, scores)
     rig.expect_rows(out, 2 * mixed)
@@ -192,7 +182,7 @@ def test_delta_rule_carries_each_sequence_from_step_to_step(rig, heads):
         step = Sequences(rig, chunks)
         tokens, out = (step.sequences, step.positions), rig.output(step.count, expected.shape[-1])
         inputs = [rig.rows(part[tokens]) for part in (x, rises, strengths)]
-        execute(rig, ops.DeltaRule(step.batch, heads, *inputs, *weights, states, 32, out))
+        rig.execute(ops.DeltaRule(step.batch, heads, *inputs, *weights, states, 32, out))
         rig.expect_rows(out, expected[tokens])
     changed = rig.device.read(states).view(np.uint32) != before
     changed[:3, 32:-16] = False

@@ -13,6 +13,8 @@ _MOST_SINGLE_TOKENS = 64
 """A step up to this size is taken to be mostly decoding."""
 _MOST_RUN_HEADS = 64
 """The rows of the smallest block of `attend_runs`, which must hold one token's group of heads."""
+_MOST_WHOLE_SIZE = 256
+"""The registers hold no larger head. `attend_tokens` alone takes one, in two parts."""
 
 BATCH = (
     reads("count", np.int32, (1,)),
@@ -58,11 +60,17 @@ _FIND_RUNS = Contract(
 
 def lower_attention(context: Context, op: Attend) -> list[Launch]:
     heads, capacity = op.kv.heads, op.out.shape[0]
-    if op.kv.pool.dtype == np.float32 or heads.size % 8 or heads.size > 256 or op.scale <= 0:
+    if (
+        op.kv.pool.dtype == np.float32
+        or heads.size % 8
+        or heads.size > 2 * _MOST_WHOLE_SIZE
+        or op.scale <= 0
+    ):
         return [_bind(_ATTEND_PLAIN, op, Grid((capacity, heads.query), 256), {})]
     if (
         context.deterministic
         or capacity <= _MOST_SINGLE_TOKENS
+        or heads.size > _MOST_WHOLE_SIZE
         or heads.query > _MOST_RUN_HEADS * heads.kv
     ):
         return [_by_tokens(context, op)]
@@ -79,6 +87,8 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
         # One block a multiprocessor keeps enough loads in flight, and leaves the fewest to merge.
         warps = 8 if blocks <= context.gpu.multiprocessors else 4
         splits = max(context.gpu.multiprocessors // blocks, 1)
+    if heads.size > _MOST_WHOLE_SIZE:
+        warps = 4  # The sums of eight would not fit the shared memory of every GPU.
     partial_bytes = (heads.size + 4) * 4
     return _bind(
         _ATTEND_TOKENS,
@@ -120,7 +130,13 @@ def _bind(
 ) -> Launch:
     paging_constants, arguments = paging_terms(op.batch, op.kv)
     sinks = op.sinks is not None
-    return kernel(extended(contract, _SINKS, sinks), THREADS=grid.threads, SINKS=sinks, **paging_constants, **constants).bind(
+    return kernel(
+        extended(contract, _SINKS, sinks),
+        THREADS=grid.threads,
+        SINKS=sinks,
+        **paging_constants,
+        **constants,
+    ).bind(
         grid,
         **arguments,
         queries=op.queries,

@@ -6,10 +6,19 @@ from fucina.device import Device, Launch
 from fucina.device.buffer import Array
 from fucina.device.cuda import Gpu
 from fucina.errors import UnsupportedError
-from fucina.llm.formats import Format
+from fucina.llm.formats import FORMATS, Format
 from fucina.llm.kernels import operations
 from fucina.llm.kernels.backend import Backend, Workspace
-from fucina.llm.kernels.cuda import attention, experts, layout, products, qkv, tokens
+from fucina.llm.kernels.cuda import (
+    attention,
+    blending,
+    experts,
+    layout,
+    products,
+    qkv,
+    recurrence,
+    tokens,
+)
 from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context
 
 
@@ -17,6 +26,7 @@ class CudaBackend(Backend):
     layout = "cuda-strips-2"
     buckets = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     transposed_keys = False
+    formats = tuple(FORMATS.values())
 
     def __init__(self, device: Device, deterministic: bool = False) -> None:
         """If `deterministic`, a token's logits are the same bits in a step of any size."""
@@ -32,10 +42,6 @@ class CudaBackend(Backend):
         return layout.pack(weight_format, blocks)
 
     def lower(self, operation: operations.Operation, workspace: Workspace) -> list[Launch]:
-        if lacking := _lacking(operation):
-            raise UnsupportedError(
-                f"This model needs {lacking}, which the CUDA backend lacks. Run it on the CPU."
-            )
         context = Context(self._gpu, workspace, self._arrivals, self._deterministic)
         match operation:
             case operations.Lookup():
@@ -44,47 +50,21 @@ class CudaBackend(Backend):
                 return [tokens.lower_turns(operation)]
             case operations.Product():
                 return products.lower_product(context, products.Job(operation))
+            case operations.Blend():
+                return [blending.lower_blend(operation)]
             case operations.ProjectQkv():
                 return qkv.lower_qkv(context, operation)
             case operations.Attend():
                 return attention.lower_attention(context, operation)
+            case operations.DeltaRule():
+                return recurrence.lower_delta_rule(context, operation)
             case operations.MixExperts():
                 return experts.lower_experts(context, operation)
             case operations.Sample():
                 return [tokens.lower_sample(context, operation)]
             case operations.Randomise():
                 return [tokens.lower_randomise(context, operation)]
-        raise TypeError(f"{type(operation).__name__} has no lowering")
-
-
-def _lacking(op: operations.Operation) -> str:
-    """Name what an operation asks for that no CUDA kernel computes, if anything."""
-    needs = {}
-    match op:
-        case operations.Blend():
-            needs = {"a norm or gate after a product": True}
-        case operations.DeltaRule():
-            needs = {"the gated delta rule": True}
-        case operations.Turns():
-            needs = {
-                "partial rotary": 2 * op.frequencies.shape[0] < op.out.shape[1],
-                "scaled turns": op.magnitude != 1,
-            }
-        case operations.Product():
-            needs = {
-                "a soft cap": op.cap > 0,
-                str(op.activation): op.activation in ("sigmoid", "clamped_swiglu"),
-            }
-        case operations.ProjectQkv():
-            needs = {"shared keys": op.key is None, "a norm of values": op.normed_values}
-        case operations.Attend():
-            needs = {"sinks": op.sinks is not None, "heads past 256": op.kv.heads.size > 256}
-        case operations.MixExperts():
-            needs = {
-                "experts with biases": op.biases is not None,
-                op.activation: op.activation in ("sigmoid", "clamped_swiglu"),
-                "a router with its own norm": op.router_norm is not None or op.router_scale != 1,
-                "experts with scales": op.expert_scales is not None,
-                "experts apart from the residual": op.out is not None,
-            }
-    return " and ".join(name for name, needed in needs.items() if needed)
+        raise UnsupportedError(
+            f"This model needs the operation {type(operation).__name__}, which the CUDA backend "
+            "lacks. Use `--device cpu`."
+        )

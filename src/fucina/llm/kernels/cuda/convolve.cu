@@ -1,8 +1,8 @@
 // All of the gated delta rule that can be done for every token at once: the convolution, the norms
 // of queries and keys, and each head's decay and strength. It only reads the state.
 //
-// Warp w of block (x, y) has head `y * WARPS + w` of token x, counting through the queries, keys and
-// values; a lane has every 32nd channel.
+// Warp w of block (x, y) has head `y * WARPS + w` of token x, counting through the queries, keys
+// and values; a lane has every 32nd channel.
 #include "recurrence.h"
 
 constexpr int WARPS = THREADS / WARP, ROUNDS = CEIL_DIV(MAX(KEY_SIZE, VALUE_SIZE), WARP);
@@ -28,7 +28,8 @@ KERNEL void __launch_bounds__(THREADS) convolve(const Operands op) {
     const int size = value_head < 0 ? KEY_SIZE : VALUE_SIZE;
     const int start = value_head < 0 ? head * KEY_SIZE : VALUES_START + value_head * VALUE_SIZE;
     const float *inputs[TAPS];
-    UNROLL for (int tap = 0; tap < TAPS; tap++) inputs[tap] = earlier_input(op, token, EARLIER - tap);
+    UNROLL for (int tap = 0; tap < TAPS; tap++) inputs[tap] =
+        earlier_input(op, token, EARLIER - tap);
     await_inputs();
 
     float sums[ROUNDS] = {}, squares = 0;

@@ -1,8 +1,8 @@
 // The recurrence of the gated delta rule, one token after another, with the state in registers.
 //
-// Each element of a value has its own row of the state, which no other's depends on. Block (x, y, z)
-// takes ROWS of them in head y, for the chunks whose first token is z modulo the grid's depth. Eight
-// lanes share a row: a lane has four neighbours in each 32 elements of the key.
+// Each element of a value has its own row of the state, which no other's depends on. Block (x, y,
+// z) takes ROWS of them in head y, for the chunks whose first token is z modulo the grid's depth.
+// Eight lanes share a row: a lane has four neighbours in each 32 elements of the key.
 #include "recurrence.h"
 
 constexpr int LANES = 8, ROWS = THREADS / LANES, QUADS = CEIL_DIV(KEY_SIZE, 4 * LANES);
@@ -35,17 +35,17 @@ struct __align__(16) Stage {
 
 // A lane's part of a row of the state.
 class Row {
-    static constexpr int WIDTH = KEY_SIZE % 4 ? 1 : 4;
-    struct __align__(4 * WIDTH) Vector {
-        float values[WIDTH];
-    };
     float state[4 * QUADS] = {};
 
-    static METHOD int element_of(int i) { return (i / 4 * LANES + threadIdx.x % LANES) * 4 + i % 4; }
+    static METHOD int element_of(int i) {
+        return (i / 4 * LANES + threadIdx.x % LANES) * 4 + i % 4;
+    }
 
-    static METHOD void read(float (&part)[4 * QUADS], const float *staged) {
+    static METHOD void read(float (&part)[4 * QUADS], const float *whole, int size) {
         UNROLL for (int i = 0; i < 4 * QUADS; i += 4) {
-            const float4 quad = *reinterpret_cast<const float4 *>(staged + element_of(i));
+            float4 quad = {};
+            if (size == PADDED_SIZE || element_of(i) < size)
+                quad = *reinterpret_cast<const float4 *>(whole + element_of(i));
             part[i] = quad.x, part[i + 1] = quad.y, part[i + 2] = quad.z, part[i + 3] = quad.w;
         }
     }
@@ -53,26 +53,19 @@ class Row {
     // Four sums side by side, since the next token waits for this one.
     METHOD float dot(const float (&part)[4 * QUADS]) const {
         float sums[4] = {};
-        UNROLL for (int i = 0; i < 4 * QUADS; i++) sums[i % 4] = fmaf(part[i], state[i], sums[i % 4]);
+        UNROLL for (int i = 0; i < 4 * QUADS; i++) sums[i % 4] =
+            fmaf(part[i], state[i], sums[i % 4]);
         return warp_sum<LANES>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 
   public:
-    METHOD void load(const float *row) {
-        UNROLL for (int i = 0; i < 4 * QUADS; i += WIDTH) {
-            Vector vector = {};
-            if (element_of(i) < KEY_SIZE)
-                vector = *reinterpret_cast<const Vector *>(row + element_of(i));
-            UNROLL for (int j = 0; j < WIDTH; j++) state[i + j] = vector.values[j];
-        }
-    }
+    METHOD void load(const float *row) { read(state, row, KEY_SIZE); }
 
     METHOD void store(float *row) const {
-        UNROLL for (int i = 0; i < 4 * QUADS; i += WIDTH) {
-            Vector vector;
-            UNROLL for (int j = 0; j < WIDTH; j++) vector.values[j] = state[i + j];
+        UNROLL for (int i = 0; i < 4 * QUADS; i += 4) {
             if (element_of(i) < KEY_SIZE)
-                *reinterpret_cast<Vector *>(row + element_of(i)) = vector;
+                *reinterpret_cast<float4 *>(row + element_of(i)) =
+                    make_float4(state[i], state[i + 1], state[i + 2], state[i + 3]);
         }
     }
 
@@ -80,7 +73,7 @@ class Row {
     // the same bits wherever it stands in an unrolled loop.
     METHOD float advance(const Stage &stage, int token) {
         float key[4 * QUADS], query[4 * QUADS];
-        read(key, stage.keys[token]), read(query, stage.queries[token]);
+        read(key, stage.keys[token], PADDED_SIZE), read(query, stage.queries[token], PADDED_SIZE);
         const float decay = stage.gates[token].x, value = stage.values[token][threadIdx.x / LANES];
         const float correction = stage.gates[token].y * fmaf(-decay, dot(key), value);
         UNROLL for (int i = 0; i < 4 * QUADS; i++) {

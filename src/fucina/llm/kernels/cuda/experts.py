@@ -47,11 +47,15 @@ def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
     scores = context.workspace((capacity, experts), np.float32)
     hidden = context.workspace((capacity * op.used, op.up.rows), np.float32)
     to_scores, gate, to_hidden, from_hidden = op.affines
-    routing = Product(op.count, op.x, to_scores, scores, op.router_norm or op.norm, scale=op.router_scale)
+    routing = Product(
+        op.count, op.x, to_scores, scores, op.router_norm or op.norm, scale=op.router_scale
+    )
     # In float32 whatever the batch, since a rounded score may choose another expert.
     router = matvec(context, Job(routing))
     up = Product(op.count, op.x, to_hidden, hidden, op.norm, gate, op.activation)
-    down = Product(op.count, hidden, from_hidden, op.out or op.x, scale=op.scale, accumulate=op.out is None)
+    down = Product(
+        op.count, hidden, from_hidden, op.out or op.x, scale=op.scale, accumulate=op.out is None
+    )
 
     jobs = [Job(part, used=op.used) for part in (up, down)]
     rarely_shared = capacity * op.used <= experts and not context.deterministic
@@ -87,7 +91,9 @@ def _grouped_by_expert(
     route = extended(_ROUTE, EXPERT_SCALES, op.expert_scales is not None)
     rows, columns = Grid((capacity,), 128), Grid((ceil_div(width, 256), capacity), 256)
     return [
-        step(route, rows, scores=scores, expert_scales=op.expert_scales, chosen=chosen, shares=shares),
+        step(
+            route, rows, scores=scores, expert_scales=op.expert_scales, chosen=chosen, shares=shares
+        ),
         step(_LIST_MEMBERS, Grid((experts,), 1024), chosen=chosen, loads=loads, members=members),
         *matmul(context, Job(up, used=op.used), loads, members),
         *matmul(context, Job(unmixed, used=op.used), loads, members),

@@ -50,7 +50,10 @@ def _matrices_and_outputs(tolerance: Tolerance) -> tuple[Operand, ...]:
             reads(f"weights{i}", np.uint8, (f"EXPERTS * BYTES{i}",), 16, when=f"ROWS{i}")
             for i in range(3)
         ),
-        *(reads(f"bias{i}", np.float32, (f"EXPERTS * ROWS{i}",), when=f"BIASED{i}") for i in range(3)),
+        *(
+            reads(f"bias{i}", np.float32, (f"EXPERTS * ROWS{i}",), when=f"BIASED{i}")
+            for i in range(3)
+        ),
         updates("out", np.float32, ("out_rows", "OUT_WIDTH"), alignment=8, tolerance=tolerance),
         reads("positions", np.int32, ("out_rows",), when="PAGED"),
         reads("sequences", np.int32, ("out_rows",), when="PAGED"),
@@ -169,7 +172,9 @@ def lower_product(context: Context, job: Job) -> list[Launch]:
     return matmul(context, job)
 
 
-def matvec(context: Context, job: Job, scores: Buffer | None = None, expert_scales: Buffer | None = None) -> Launch:
+def matvec(
+    context: Context, job: Job, scores: Buffer | None = None, expert_scales: Buffer | None = None
+) -> Launch:
     """With experts, the launch chooses them by the router's `scores`."""
     gpu, product = context.gpu, job.product
     stages_bytes = any(weight_format.quantised for weight_format in job.formats)

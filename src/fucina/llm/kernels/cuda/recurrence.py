@@ -52,10 +52,10 @@ _DELTA_RULE = Contract(
 
 def lower_delta_rule(context: Context, op: DeltaRule) -> list[Launch]:
     heads, capacity = op.heads, op.x.shape[0]
-    if heads.key_size > _MOST_KEY_SIZE:
+    if heads.key_size > _MOST_KEY_SIZE or heads.key_size % 4:
         raise UnsupportedError(
             f"This model's gated delta rule has keys of {heads.key_size} elements, and the CUDA "
-            f"backend takes up to {_MOST_KEY_SIZE}. Use `--device cpu`."
+            f"backend takes multiples of 4 up to {_MOST_KEY_SIZE}. Use `--device cpu`."
         )
     sizes = {
         "THREADS": _THREADS,

@@ -28,7 +28,12 @@ _TURNS = Contract(
         _COUNT,
         _POSITIONS,
         reads("frequencies", np.float64, ("pairs",)),
-        writes("out", np.float32, ("capacity", "2 * (pairs + STILL)"), tolerance=Tolerance(of_peak=3e-7)),
+        writes(
+            "out",
+            np.float32,
+            ("capacity", "2 * (pairs + STILL)"),
+            tolerance=Tolerance(of_peak=3e-7),
+        ),
     ),
 )
 _SAMPLE = Contract(
