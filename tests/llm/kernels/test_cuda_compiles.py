@@ -1,5 +1,6 @@
 """NVRTC needs no GPU, so every kernel is compiled for every family of GPUs that is supported."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,22 @@ import pytest
 
 from fucina.device import cache
 from fucina.evidence import limits
-from fucina.llm.compiler.graph import Heads
-from fucina.llm.formats import BF16, F16, Q4_1, Q4_K, Q5_K, Q6_K, Q8_0
+from fucina.llm.compiler.graph import DeltaHeads, Heads
+from fucina.llm.formats import (
+    BF16,
+    F16,
+    FORMATS,
+    IQ2_XXS,
+    IQ4_XS,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_1,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+)
 from fucina.llm.kernels import cuda as cuda_kernels
 from fucina.llm.kernels import operations as ops
 from tests.llm.kernels.rig import Rig, Sequences
@@ -44,9 +59,47 @@ def operations(rig):
     yield ops.Randomise(*(rig.allocate((4,), "u4") for _ in "pf"), 0, rig.allocate((8,), "u4"))
 
 
-def kernels_for(capability):
+def rarer_operations(rig):
+    """Yield those of the other formats, and of the families that are more than a plain decoder."""
+    (norm, _), one, x, out = (
+        rig.norm("rms", 256),
+        Sequences(rig, [(0, 1)]),
+        *(rig.output(1, 256) for _ in "xo"),
+    )
+
+    def floats(*shape):
+        return rig.allocate(shape, "f4")
+
+    up, gate = (rig.affine(weight_format, 256, 256)[0] for weight_format in (Q2_K, Q3_K))
+    yield ops.Product(one.batch.count, x, up, out, None, gate, "sigmoid", cap=30.0)
+    networks = [rig.weights(part, 256, 256, 4)[0] for part in (IQ2_XXS, IQ4_XS, MXFP4)]
+    biases = ops.ExpertBiases(floats(4), *(floats(4 * 256) for _ in networks))
+    mix = one.batch.count, x, norm, rig.weights(F16, 4, 256)[0], *networks, 2, "clamped_swiglu", 1.0
+    yield replace(ops.MixExperts(*mix), biases=biases, expert_scales=floats(4))
+    yield ops.Blend(one.batch.count, x, out, norm, x, 0, x, 1.0, floats(1))
+    heads = Heads(2, 1, 512)
+    pool = one.upload_pool(one.empty_pool(heads), heads, np.float16)
+    yield ops.Attend(one.batch, floats(1, 1024), pool, 0.1, 0, floats(1, 1024), floats(2))
+    inputs = x, floats(1, 2), floats(1, 2), floats(4, 256), floats(2), floats(2), floats(1, 9216)
+    yield ops.DeltaRule(one.batch, DeltaHeads(1, 2, 64, 64, 4), *inputs, 0, floats(1, 128))
+
+
+def products_of_every_format(rig):
+    for weight_format in FORMATS.values():
+        affine, _ = rig.affine(weight_format, 16, 512)
+        yield ops.Lookup(
+            Sequences(rig, [(0, 1)]).batch, affine.weights, 1.0, None, rig.output(1, 512)
+        )
+        for count in 1, 8, 128:
+            yield ops.Product(
+                rig.count(count), rig.output(count, 512), affine, rig.output(count, 16)
+            )
+
+
+def kernels_for(capability, makers=(operations, rarer_operations)):
     rig = Rig(SimulatedCuda(hopper=capability == (9, 0)))
-    launches = [launch for op in operations(rig) for launch in rig.backend.lower(op, rig.allocate)]
+    made = [op for make in makers for op in make(rig)]
+    launches = [launch for op in made for launch in rig.backend.lower(op, rig.allocate)]
     words, sums = rig.allocate((1, limits.ROW), np.uint32), rig.allocate((1,), np.uint32)
     return [launch.kernel for launch in (*launches, limits.sum_rows(rig.device, words, sums))]
 
@@ -59,9 +112,17 @@ def test_the_operations_here_reach_every_kernel():
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (12, 0)], ids=str)
-def test_every_kernel_compiles(capability):
+@pytest.mark.parametrize(
+    "makers",
+    [
+        (operations, rarer_operations),
+        pytest.param([products_of_every_format], marks=pytest.mark.slow),
+    ],
+    ids=["kernels", "formats"],
+)
+def test_every_kernel_compiles(capability, makers):
     compiler = Nvrtc(capability, hopper=capability >= (9, 0))
-    for kernel in kernels_for(capability):
+    for kernel in kernels_for(capability, makers):
         binary = cache.build(compiler, kernel.source, kernel.text).read_bytes()
         assert binary.startswith(b"\x7fELF")
         assert f".text.{kernel.name}\0".encode() in binary

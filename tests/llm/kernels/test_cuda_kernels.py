@@ -6,7 +6,21 @@ import pytest
 from fucina.errors import UnsupportedError
 from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import Heads
-from fucina.llm.formats import F16, F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+from fucina.llm.formats import (
+    F16,
+    F32,
+    IQ2_XXS,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+)
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.kernels.operations import (
@@ -101,6 +115,7 @@ def check_experts(rig, formats, width, hidden, experts, used, counts):
         (Q5_K, 70, 2304, 7, False),
         (F16, 70, 576, 60, False),
         (Q6_K, 40, 1280, 130, True),
+        (MXFP4, 40, 2880, 1, True),
     ],
     ids=str,
 )
@@ -113,6 +128,13 @@ def test_rows_too_long_for_shared_memory_are_refused_only_as_f32(rig):
     check_experts(rig, (F16, F16, F16), 32, 24576, 2, 2, [1])
     with pytest.raises(UnsupportedError, match="49,152 F32 weights are too long"):
         check_product(rig, F32, 1, 49152, [1])
+
+
+@pytest.mark.parametrize(
+    "formats", [(Q2_K, IQ2_XXS, Q3_K), (IQ4_XS, MXFP4, IQ4_NL)], ids=["narrow", "levelled"]
+)
+def test_experts_of_few_bits_and_of_tables(rig, formats):
+    check_experts(rig, formats, 256, 512, 3, 2, [1, 9])
 
 
 @pytest.mark.parametrize("count", [5, 70])
@@ -128,8 +150,9 @@ def test_more_experts_than_a_warp_has_lanes(rig, count):
         (Heads(2, 1, 20), 0, [(100, 2)]),
         (Heads(5, 1, 24), 0, [(90, 50), (0, 1), (200, 1), (3, 30)]),
         (Heads(2, 1, 256), 40, [(100, 66)]),
+        (Heads(8, 1, 320), 300, [(700, 1)]),
     ],
-    ids=["large-group", "split-window", "odd-size", "runs", "runs-of-large-heads"],
+    ids=["large-group", "split-window", "odd-size", "runs", "runs-of-large-heads", "two-parts"],
 )
 def test_attention(rig, heads, window, chunks):
     check_attention(rig, heads, np.float16, window, chunks)
@@ -165,6 +188,8 @@ def test_sampling_past_the_shortlist_and_with_more_rows_than_blocks(rig, choices
         (Q6_K, 2048, 8192, False),
         (Q8_0, 14336, 4096, True),
         (F16, 4096, 4096, True),
+        *((each, 4096, 4096, True) for each in (Q2_K, Q3_K, IQ4_NL, IQ4_XS, IQ2_XXS)),
+        (MXFP4, 2880, 2880, True),
     ],
     ids=str,
 )
@@ -209,8 +234,14 @@ def test_full_size_experts(cuda, experts, counts):
     check_experts(Rig(cuda), (Q4_K, Q4_K, Q6_K), 2048, 768, experts, 8, counts)
 
 
+def test_full_size_experts_of_mxfp4(cuda):
+    check_experts(Rig(cuda), (MXFP4,) * 3, 2880, 2880, 32, 4, [1, 8, 130])
+
+
 @pytest.mark.parametrize("chunks", [[(8192, 1)], [(500, 1)] * 40, [(1000, 130)]], ids=len)
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(32, 4, 128), Heads(8, 8, 64)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [Heads(32, 8, 128), Heads(32, 4, 128), Heads(8, 8, 64), Heads(16, 2, 512)], ids=str
+)
 def test_full_size_attention(cuda, heads, chunks):
     check_attention(Rig(cuda), heads, np.float16, 0, chunks)
 

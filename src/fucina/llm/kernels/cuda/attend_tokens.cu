@@ -49,46 +49,36 @@ struct Merged {
 INLINE int octant() { return lane_index() / 4; }
 INLINE int quarter() { return lane_index() % 4; }
 
-// A lane's share of 16 positions. Those that are not visible may hold anything, and read as zeros.
+// A lane's share of 16 positions, in one part of their keys, their values or both. Those that are
+// not visible may hold anything, and read as zeros.
 struct Step {
-    const KV *page;
-    uint32_t start;
-    int first, last; // The visible positions, counted from the step's first.
+    Piece keys[2][KEY_VECTORS];     // Positions octant and octant + 8; elements 32i + 8 * quarter.
+    Piece values[4][VALUE_VECTORS]; // Positions `position_of`; elements 64i + 8 * octant.
+    int first, last;                // The visible positions, counted from the step's first.
 
-    METHOD Step(const KV *page, uint32_t start, int first_position, int last_position)
-        : page(page), start(start), first(first_position - start), last(last_position - start) {}
-
-    METHOD bool visible(int position) const { return first <= position && position <= last; }
-
-    METHOD void load(Piece &piece, const KV *from, int position, int element) const {
-        if (visible(position) && (PARTS * VALUE_VECTORS * 64 == HEAD_SIZE || element < HEAD_SIZE))
-            piece.load(from, (start % PAGE + position) * HEAD_SIZE + element);
-    }
-};
-
-struct Keys {
-    Piece pieces[2][KEY_VECTORS]; // Positions octant and octant + 8; elements 32i + 8 * quarter.
-
-    METHOD Keys(const Step &step, int part) {
-        UNROLL for (int i = 0; i < 2; i++) {
-            UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
-                step.load(pieces[i][vector], step.page, 8 * i + octant(),
-                          part * PART_SIZE + 32 * vector + 8 * quarter());
-            }
-        }
-    }
-};
-
-struct Values {
-    Piece pieces[4][VALUE_VECTORS]; // Positions `position_of`; elements 64i + 8 * octant.
+    enum Wanted { KEYS, VALUES, BOTH };
 
     static METHOD int position_of(int i) { return i / 2 * 8 + 2 * quarter() + i % 2; }
+    METHOD bool visible(int position) const { return first <= position && position <= last; }
 
-    METHOD Values(const Step &step, int part) {
-        UNROLL for (int i = 0; i < 4; i++) {
+    METHOD Step(const KV *page, uint32_t start, int first_position, int last_position,
+                Wanted wanted = BOTH, int part = 0)
+        : first(first_position - start), last(last_position - start) {
+        const auto load = [&](Piece &piece, const KV *from, int position, int element) {
+            element += part * PART_SIZE;
+            if (visible(position) &&
+                (HEAD_SIZE % (PARTS > 1 ? PART_SIZE : 64) == 0 || element < HEAD_SIZE))
+                piece.load(from, (start % PAGE + position) * HEAD_SIZE + element);
+        };
+        UNROLL for (int i = 0; i < 2 && wanted != VALUES; i++) {
+            UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
+                load(keys[i][vector], page, 8 * i + octant(), 32 * vector + 8 * quarter());
+            }
+        }
+        UNROLL for (int i = 0; i < 4 && wanted != KEYS; i++) {
             UNROLL for (int vector = 0; vector < VALUE_VECTORS; vector++) {
-                step.load(pieces[i][vector], step.page + VALUES_OFFSET, position_of(i),
-                          part * PART_SIZE + 64 * vector + 8 * octant());
+                load(values[i][vector], page + VALUES_OFFSET, position_of(i),
+                     64 * vector + 8 * octant());
             }
         }
     }
@@ -128,25 +118,30 @@ class Attention {
         }
     }
 
-    METHOD void add(const Step &step, const Keys &keys, const Values &values, float scale) {
+    METHOD void add(const Step &step, float scale) {
         float products[2][4] = {};
         UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
-            score(products, query[vector], keys, vector);
+            score(products, query[vector], step, vector);
         }
-        mix(values, 0, weigh(step, products, scale));
+        mix(step, 0, weigh(step, products, scale));
     }
 
-    METHOD void add_parts(const Step &step, const StagedQuery (*queries)[WARP], float scale) {
+    // `load(wanted, part)` gives a `Step`.
+    template <typename Load>
+    METHOD void add_parts(Load load, const StagedQuery (*queries)[WARP], float scale) {
         float products[2][4] = {};
         NO_UNROLL for (int part = 0; part < PARTS; part++) {
-            const Keys keys(step, part);
+            const Step step = load(Step::KEYS, part);
             UNROLL for (int vector = 0; vector < KEY_VECTORS; vector++) {
                 const StagedQuery staged = queries[part * KEY_VECTORS + vector][lane_index()];
-                score(products, staged.halves, keys, vector);
+                score(products, staged.halves, step, vector);
             }
         }
-        const Weights weights = weigh(step, products, scale);
-        UNROLL for (int part = 0; part < PARTS; part++) mix(Values(step, part), part, weights);
+        const Step first = load(Step::VALUES, 0);
+        const Weights weights = weigh(first, products, scale);
+        mix(first, 0, weights);
+        UNROLL for (int part = 1; part < PARTS; part++)
+            mix(load(Step::VALUES, part), part, weights);
     }
 
     METHOD void save(Partial *heads) const {
@@ -163,10 +158,10 @@ class Attention {
     }
 
   private:
-    static METHOD void score(float (&products)[2][4], const half2 *q, const Keys &keys,
+    static METHOD void score(float (&products)[2][4], const half2 *q, const Step &step,
                              int vector) {
         UNROLL for (int i = 0; i < 2; i++) {
-            const Piece &key = keys.pieces[i][vector];
+            const Piece &key = step.keys[i][vector];
             mma(products[i], {q[0], 0, q[1], 0}, key.halves(0), key.halves(1));
             mma(products[i], {q[2], 0, q[3], 0}, key.halves(2), key.halves(3));
         }
@@ -176,7 +171,7 @@ class Attention {
         float scores[4], raised = best;
         UNROLL for (int i = 0; i < 4; i++) {
             scores[i] =
-                step.visible(Values::position_of(i)) ? scale * products[i / 2][i % 2] : -INFINITY;
+                step.visible(Step::position_of(i)) ? scale * products[i / 2][i % 2] : -INFINITY;
             raised = fmaxf(raised, scores[i]);
         }
         raised = warp_max<4>(raised);
@@ -186,7 +181,7 @@ class Attention {
         return {to_half2(scores[0], scores[1]), to_half2(scores[2], scores[3]), kept};
     }
 
-    METHOD void mix(const Values &values, int part, const Weights &weights) {
+    METHOD void mix(const Step &step, int part, const Weights &weights) {
         const float kept_of[2] = {__shfl_sync(ALL_LANES, weights.kept, 8 * quarter()),
                                   __shfl_sync(ALL_LANES, weights.kept, 8 * quarter() + 4)};
         UNROLL for (int vector = 0; vector < VALUE_VECTORS; vector++) {
@@ -195,8 +190,8 @@ class Attention {
                 half2 transposed[4];
                 UNROLL for (int i = 0; i < 4; i++) {
                     sums[i] *= kept_of[i % 2];
-                    transposed[i] = __byte_perm(values.pieces[i / 2 * 2][vector].halves(word),
-                                                values.pieces[i / 2 * 2 + 1][vector].halves(word),
+                    transposed[i] = __byte_perm(step.values[i / 2 * 2][vector].halves(word),
+                                                step.values[i / 2 * 2 + 1][vector].halves(word),
                                                 i % 2 ? 0x7632 : 0x5410);
                 }
                 mma(sums, transposed, weights.first, weights.last);
@@ -257,14 +252,12 @@ KERNEL void __launch_bounds__(THREADS) attend_tokens(const Operands op) {
     Attention attention;
     if constexpr (PARTS == 1) {
         for (int step = start; step < end; step += WARPS) {
-            const Step here(page, step * STEP, first, last);
-            const Keys keys(here, 0);
-            const Values values(here, 0);
+            const Step loaded(page, step * STEP, first, last);
             if (step == start) // After the keys, so that both are in flight together.
                 attention.load_queries(op.queries + offset, heads);
             if (step + WARPS < end)
                 page = pages.holding((step + WARPS) * STEP);
-            attention.add(here, keys, values, op.scale * LOG2_E);
+            attention.add(loaded, op.scale * LOG2_E);
         }
     } else {
         __shared__ StagedQuery queries[PARTS * KEY_VECTORS][WARP];
@@ -272,10 +265,12 @@ KERNEL void __launch_bounds__(THREADS) attend_tokens(const Operands op) {
             load_query(queries[vector][lane_index()].halves, op.queries + offset, heads, vector);
         __syncthreads(); // Each warp reads the vectors that all have staged.
         for (int step = start; step < end; step += WARPS) {
-            const Step here(page, step * STEP, first, last);
+            const auto load = [=](Step::Wanted wanted, int part) {
+                return Step(page, step * STEP, first, last, wanted, part);
+            };
             if (step + WARPS < end)
                 page = pages.holding((step + WARPS) * STEP);
-            attention.add_parts(here, queries, op.scale * LOG2_E);
+            attention.add_parts(load, queries, op.scale * LOG2_E);
         }
     }
     merge(op, attention, splits, kv_head * GROUP_HEADS + skipped, heads, op.out + offset);

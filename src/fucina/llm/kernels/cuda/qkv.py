@@ -34,8 +34,6 @@ def _store_heads_contract(tolerance: Tolerance) -> Contract:
 
 
 def lower_qkv(context: Context, op: ProjectQkv) -> list[Launch]:
-    assert op.key
-    assert op.value
     product = Product(op.batch.count, op.x, op.query, op.queries, op.norm)
     beside = (op.key, op.value) if op.key and op.value else ()
     if beside and not (op.head_norms or op.normed_values or op.kv.quantised):
