@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fucina.device import cache
-from fucina.evidence import limits
 from fucina.llm.compiler.graph import DeltaHeads, Heads
 from fucina.llm.formats import (
     BF16,
@@ -99,14 +98,11 @@ def products_of_every_format(rig):
 def kernels_for(capability, makers=(operations, rarer_operations)):
     rig = Rig(SimulatedCuda(hopper=capability == (9, 0)))
     made = [op for make in makers for op in make(rig)]
-    launches = [launch for op in made for launch in rig.backend.lower(op, rig.allocate)]
-    words, sums = rig.allocate((1, limits.ROW), np.uint32), rig.allocate((1,), np.uint32)
-    return [launch.kernel for launch in (*launches, limits.sum_rows(rig.device, words, sums))]
+    return [launch.kernel for op in made for launch in rig.backend.lower(op, rig.allocate)]
 
 
 def test_the_operations_here_reach_every_kernel():
-    folders = [Path(module.__file__).parent for module in (cuda_kernels, limits)]
-    sources = [source for folder in folders for source in folder.rglob("*.cu")]
+    sources = Path(cuda_kernels.__file__).parent.glob("*.cu")
     defined = sum(source.read_text().count("KERNEL void") for source in sources)
     assert len({kernel.name for kernel in kernels_for((8, 0))}) == defined
 

@@ -123,6 +123,16 @@ def test_products_of_long_rows(rig, weight_format, rows, columns, count, gated):
     check_product(rig, weight_format, rows, columns, [count], gated)
 
 
+@pytest.mark.parametrize(
+    ("flag", "count", "constant", "value"),
+    [("product_tile=32", 70, "TOKENS", 32), ("matvec_threads=256", 1, "THREADS", 256)],
+)
+def test_variants_change_the_shape_of_a_block(rig, flag, count, constant, value):
+    rig.backend.choices = rig.backend.choices.with_flags([flag], "cuda")
+    check_product(rig, Q4_0, 20, 4096, [count])
+    assert rig._launches[-1].kernel.constants[constant] == value
+
+
 def test_rows_too_long_for_shared_memory_are_refused_only_as_f32(rig):
     check_product(rig, F16, 3, 49152, [1])
     check_experts(rig, (F16, F16, F16), 32, 24576, 2, 2, [1])

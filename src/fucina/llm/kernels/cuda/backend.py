@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         return layout.pack(weight_format, blocks)
 
     def lower(self, operation: operations.Operation, workspace: Workspace) -> list[Launch]:
-        context = Context(self._gpu, workspace, self._arrivals, self._deterministic)
+        context = Context(self._gpu, workspace, self._arrivals, self._deterministic, self.choices)
         match operation:
             case operations.Lookup():
                 return [tokens.lower_lookup(operation)]

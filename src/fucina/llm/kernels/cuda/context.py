@@ -8,6 +8,7 @@ from fucina.device import Buffer, Contract, Kernel
 from fucina.device.contract import Operand
 from fucina.device.cuda import Gpu
 from fucina.device.kernel import Constant
+from fucina.evidence.variants import Choices
 from fucina.llm.kernels.backend import Workspace
 
 ARRIVAL_COUNTERS = 16384
@@ -23,6 +24,7 @@ class Context:
     arrivals: Buffer
     """Counters by which the blocks that share a sum find their last. Zero between launches."""
     deterministic: bool
+    choices: Choices
 
 
 def kernel(contract: Contract, source: str | None = None, /, **constants: Constant) -> Kernel:

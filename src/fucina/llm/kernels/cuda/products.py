@@ -191,7 +191,8 @@ def matvec(
     # Sixteen warps fill a multiprocessor. As one block they stage the input only once, which pays
     # where each has two strips of a tile. Wide strips need twice the registers, so half the warps.
     wide = F32 in job.formats or (stages_floats and product.gate is not None)
-    threads = 512 if job.strips * job.input_rows_per_token >= 32 and not wide else 256
+    long = job.strips * job.input_rows_per_token >= 32
+    threads = 512 if long and not wide and context.choices["matvec_threads"] == "auto" else 256
     blocks = 512 // threads * gpu.multiprocessors
     tiles = min(ceil_div(job.blocks(1) * token_blocks, blocks), job.blocks(1))
 
@@ -221,7 +222,7 @@ def matmul(
     context: Context, job: Job, loads: Buffer | None = None, members: Buffer | None = None
 ) -> list[Launch]:
     """With experts, each has `loads[expert]` assignments, listed in `members[expert]`."""
-    block = _matmul_block(context.gpu, job)
+    block = _matmul_block(context.gpu, job, int(context.choices["product_tile"]))
     # Each expert may end in a block that is not full.
     token_blocks = min(ceil_div(job.out_rows, block.tokens) + job.experts, job.out_rows)
     row_blocks = job.matmul_blocks(block.warps)
@@ -270,9 +271,10 @@ class _MatmulBlock:
         return self.stages * self.tokens * STRIP_COLUMNS * 2
 
 
-def _matmul_block(gpu: Gpu, job: Job) -> _MatmulBlock:
+def _matmul_block(gpu: Gpu, job: Job, most_tokens: int) -> _MatmulBlock:
     """Few tokens are bound by memory, and want many small blocks; many want the largest."""
     tokens = max(1 << (ceil_div(job.out_rows, job.experts or 1) - 1).bit_length(), 8)
+    tokens = min(tokens, most_tokens)
     if tokens < 64:
         return _MatmulBlock(tokens, 4, resident=(4 if tokens < 32 else 3) if job.quantised else 2)
     # The sums of 128 tokens leave room in the registers only for packed weights and no input.
