@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fucina.llm.runtime.generation import Generation, Stream
     from fucina.llm.runtime.loading import load
     from fucina.llm.runtime.model import Model
+    from fucina.llm.runtime.sessions.session import Session
     from fucina.llm.sources import load_tokenizer
     from fucina.llm.text import Tokenizer
 
@@ -24,6 +25,7 @@ __all__ = [
     "FucinaError",
     "Generation",
     "Model",
+    "Session",
     "Stream",
     "Tokenizer",
     "compile",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Generation": ("fucina.llm.runtime.generation", "Generation"),
     "Model": ("fucina.llm.runtime.model", "Model"),
+    "Session": ("fucina.llm.runtime.sessions.session", "Session"),
     "Stream": ("fucina.llm.runtime.generation", "Stream"),
     "Tokenizer": ("fucina.llm.text", "Tokenizer"),
     "compile": ("fucina.llm.artifact", "compile_artifact"),

@@ -29,6 +29,10 @@ class QueueFullError(CapacityError):
     """Too many requests are waiting. The same one may succeed later."""
 
 
+class ConflictError(FucinaError):
+    """Something else has, or has changed, what was asked for."""
+
+
 class StorageError(FucinaError):
     """A file could not be fetched, read or written."""
 

@@ -26,6 +26,32 @@ def cache_dir(name: str) -> Path:
     return platformdirs.user_cache_path("fucina", appauthor=False) / name
 
 
+def data_dir(name: str) -> Path:
+    """Return the place for one kind of the user's own data, which nothing could make again."""
+    if home := os.environ.get("FUCINA_HOME"):
+        return Path(os.path.expanduser(home)) / name  # noqa: PTH111 (never raises)
+    import platformdirs
+
+    return platformdirs.user_data_path("fucina", appauthor=False) / name
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other threads and processes that lock `path` out of a short block."""
+    from filelock import FileLock
+
+    lock = FileLock(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise StorageError(f"Could not lock {path}: {error.strerror or error}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def require_disk(path: Path, needed: int) -> None:
     """Refuse, before any work, a file of `needed` bytes that would not fit at `path`."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())

@@ -13,5 +13,5 @@ def tiny_gguf(tmp_path_factory):
 
 @pytest.fixture
 def model(tiny_gguf):
-    with fucina.load(tiny_gguf, device="cpu", threads=2) as loaded:
+    with fucina.load(tiny_gguf, device="cpu", threads=1) as loaded:
         yield loaded

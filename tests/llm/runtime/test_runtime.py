@@ -3,6 +3,7 @@ import signal
 import numpy as np
 import pytest
 
+from fucina.device.cpu import CpuDevice
 from fucina.errors import DeviceError, QueueFullError
 from fucina.llm.bench.shapes import Shape, random_engine
 from fucina.llm.runtime.memory import Limits
@@ -11,6 +12,12 @@ from tests.llm.measures import log_probabilities
 
 SMALL = Shape("small", 2, 64, (4, 2, 16), 160, 384)
 SAMPLED = {"temperature": 0.8, "seed": 1, "max_tokens": 40}
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    with CpuDevice(threads=1) as device:
+        yield device
 
 
 def small_runtime(device, ahead=False, sequences=128, **serving):

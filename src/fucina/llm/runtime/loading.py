@@ -15,8 +15,9 @@ from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import Placement
-from fucina.llm.runtime.runtime import Runtime, Serving
-from fucina.llm.sources import GgufPath, SourceName, locate
+from fucina.llm.runtime.runtime import Origin, Runtime, Serving
+from fucina.llm.sources import GgufPath, SourceName, locate, registry
+from fucina.llm.sources.location import lasting_name
 from fucina.llm.text import keys
 from fucina.progress import log
 from fucina.storage import cache_dir, require_disk
@@ -55,7 +56,7 @@ def load(
     draft: SourceName | None = None,
     lookup: bool = False,
 ) -> Model:
-    """Load a hub id, a checkpoint folder or a GGUF file.
+    """Load a hub id, a checkpoint folder, a GGUF file or a registered name.
 
     A checkpoint is compiled to `quant` (Q8_0 by default) the first time; a GGUF runs as it is.
     `context` defaults to the longest that the model allows and the device's memory holds.
@@ -84,7 +85,8 @@ def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
     if settings.chat_template is not None:
         metadata = {k: v for k, v in metadata.items() if not k.startswith(keys.CHAT_TEMPLATE)}
         metadata[keys.CHAT_TEMPLATE] = settings.chat_template
-    return Runtime(engine, metadata, Serving(draft, settings.lookup, settings.queue))
+    serving = Serving(draft, settings.lookup, settings.queue)
+    return Runtime(engine, metadata, serving, Origin(lasting_name(source), artifact))
 
 
 def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: Limits) -> Engine:
@@ -115,6 +117,8 @@ def open_engine(
         plan_memory(stages, placement, limits, graph.context)
         require_disk(cache_dir("deployments"), blueprint.size() + placement.size)
 
+    if quant is None and (entry := registry.find(source)):
+        quant = entry.quant
     artifact = open_artifact(source, quant, admit=admit)
     try:
         return start_engine(artifact, device, limits, deterministic), artifact

@@ -1,8 +1,9 @@
 """A loaded language model: the object that `fucina.load` returns."""
 
 import reprlib
+import threading
 from collections.abc import Iterable, Sequence
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +17,18 @@ from fucina.llm.runtime.sampling import Sampler, Sampling
 from fucina.llm.runtime.scores import AllLogits
 from fucina.llm.text import Tokenizer
 
+if TYPE_CHECKING:
+    from fucina.llm.runtime.sessions.session import Session
+    from fucina.llm.runtime.sessions.store import SessionStore
+
 
 class Model:
     """Threads may share a model. Their replies then share its steps, and its pool of pages."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._sessions: SessionStore | None = None
+        self._lock = threading.Lock()
         self.context: int = runtime.context
         """The most tokens that a prompt and its reply may have together."""
         self.vocabulary_size: int = runtime.vocabulary
@@ -55,6 +62,14 @@ class Model:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, but yield the text as it comes. Bad arguments are refused at once."""
         return Stream(self._runtime.pieces(self._runtime.reply(prompt, options)))
+
+    def session(self, name: str) -> "Session":
+        """Return the session of that name: the open one, else the saved one, else a new one."""
+        from fucina.llm.runtime.sessions.store import SessionStore
+
+        with self._lock:
+            self._sessions = self._sessions or SessionStore(self._runtime)
+        return self._sessions.open(name)
 
     def close(self) -> None:
         """Free the model's memory and threads."""

@@ -28,11 +28,11 @@ def is_text(prompt: Prompt) -> bool:
 def encode(prompt: Any, tokenizer: Tokenizer, context: int) -> list[int]:
     """Return the ids of raw text, with BOS if the model uses one, or of chat messages."""
     if isinstance(prompt, str):
-        _refuse_vast(prompt, tokenizer, context)
+        refuse_vast(prompt, tokenizer, context)
         return tokenizer.encode(prompt, add_special_tokens=True)
     for message in prompt:
         if isinstance(message, Mapping) and isinstance(text := message.get("content"), str):
-            _refuse_vast(text, tokenizer, context)
+            refuse_vast(text, tokenizer, context)
     return tokenizer.encode_chat(prompt)
 
 
@@ -59,7 +59,7 @@ def require_room(tokens: int, context: int, reply: bool) -> None:
         )
 
 
-def _refuse_vast(text: str, tokenizer: Tokenizer, context: int) -> None:
+def refuse_vast(text: str, tokenizer: Tokenizer, context: int) -> None:
     """Encoding takes 100 times a text's size in memory, so a vast one is tried in parts."""
     tokens = 0
     for start in range(0, len(text) - _TEXT_PART, _TEXT_PART):

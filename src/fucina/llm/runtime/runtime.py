@@ -1,14 +1,17 @@
 """A loaded model with its scheduler. The Python API, sessions and the server all stand on this."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from fucina.errors import DeviceError, InputError, QueueFullError
-from fucina.llm.gguf import Metadata
+from fucina.llm.artifact.record import header_is_intact
+from fucina.llm.gguf import GgufFile, Metadata
 from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.generation import Generation, Reply
@@ -19,6 +22,7 @@ from fucina.llm.runtime.scheduling.lookup import Lookup
 from fucina.llm.runtime.scheduling.speculation import Guesser, Speculator
 from fucina.llm.runtime.turns import Turns
 from fucina.progress import progress
+from fucina.version import VERSION
 
 _LONG_TEXT = 1024  # tokens
 _STALL_SECONDS = 2e-4
@@ -35,6 +39,13 @@ class Serving:
 
 
 @dataclass(frozen=True)
+class Origin:
+    name: str
+    """What the user called the model."""
+    artifact: GgufFile
+
+
+@dataclass(frozen=True)
 class Loaded:
     engine: Engine
     scheduler: Scheduler
@@ -45,7 +56,11 @@ class Runtime(Requests):
     """It has no thread of its own: whoever calls `advance` runs a step for every open reply."""
 
     def __init__(
-        self, engine: Engine, metadata: Metadata, serving: Serving | None = None, identity: str = ""
+        self,
+        engine: Engine,
+        metadata: Metadata,
+        serving: Serving | None = None,
+        origin: Origin | None = None,
     ) -> None:
         super().__init__(metadata, engine.plan.context, engine.vocabulary)
         serving = serving or Serving()
@@ -55,13 +70,19 @@ class Runtime(Requests):
             guessers.append(Draft(draft, draft.plan.context, shared_ids))
         scheduler = Scheduler(engine, Speculator(guessers) if guessers else None)
         self.backend: str = engine.device.backend
-        self.identity = identity
-        """Names all that the bytes of a sequence's state depend on."""
+        self.name = origin.name if origin else ""
+        self._origin = origin
         self.fault: DeviceError | None = None
         """The failure that has put the device out of use, if one has."""
         self._open: Loaded | None = Loaded(engine, scheduler, draft)
         self._queue = serving.queue
         self._turns, self._submitting = Turns(), threading.Lock()
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """Names all that the bytes of a sequence's state depend on."""
+        artifact = _content_name(self._origin.artifact) if self._origin else secrets.token_hex()
+        return {"artifact": artifact, **self._loaded().engine.state.describe(), "release": VERSION}
 
     @property
     def busy(self) -> bool:
@@ -197,3 +218,10 @@ class Runtime(Requests):
 
 def _closed() -> InputError:
     return InputError("This model has been closed. Load it again.")
+
+
+def _content_name(artifact: GgufFile) -> str:
+    """Name a file's weights without reading them: by its own digests, or else by its place."""
+    if header_is_intact(artifact):
+        return str(artifact.metadata["fucina.artifact.header_digest"])
+    return ascii((str(artifact.path.resolve()), artifact.stamp))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fucina.device import Buffer, Device
+from fucina.device.buffer import ceil_div
+from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.pages import PageBook, Sequence
 
 
@@ -54,13 +56,21 @@ class StateStore:
             if sequence.listed < len(sequence.pages):
                 self._list_pages(sequence)
 
-    def parts(self, sequence: Sequence) -> abc.Iterator[tuple[Device, Buffer]]:
-        """Yield all the bytes of a sequence, a page or a state at a time."""
+    def parts(self, sequence: Sequence, length: int) -> abc.Iterator[tuple[Device, Buffer]]:
+        """Yield the bytes of a sequence's first `length` positions, a page or a state at a time."""
         for home in self._homes:
-            for page in sequence.pages:
+            for page in sequence.pages[: ceil_div(length, PAGE)]:
                 yield home.device, _row(home.pool, page)
         for device, states in self._states:
             yield device, _row(states, sequence.slot)
+
+    def describe(self) -> dict[str, str]:
+        """Name what decides the meaning of those bytes, apart from the model."""
+        buffers = [home.pool for home in self._homes] + [states for _, states in self._states]
+        return {
+            "backend": str([(h.device.backend, h.device.compiler.identity) for h in self._homes]),
+            "layout": str([(buffer.dtype.name, buffer.shape[1:]) for buffer in buffers]),
+        }
 
     def _list_pages(self, sequence: Sequence) -> None:
         self._commit_slot(sequence.slot)

@@ -55,7 +55,7 @@ class ChatFormat:
                 'Messages must be a list with at least one {"role": ..., "content": ...}, '
                 f"not {reprlib.repr(messages)}."
             )
-        checked = [_checked(message, index) for index, message in enumerate(messages)]
+        checked = [checked_message(message, index) for index, message in enumerate(messages)]
         variables = self._guarded({**arguments, "messages": checked}, MAX_NESTING)
         # Granite's template teaches calls but can't write them. Their opening token gets no guard.
         if "tool_calls" not in source and (form := form_of(source)):
@@ -119,7 +119,7 @@ class ChatFormat:
         return re.compile("|".join(first) or "(?!)")
 
 
-def _checked(message: object, index: int) -> dict[str, Any]:
+def checked_message(message: object, index: int) -> dict[str, Any]:
     """Return a message in the form that templates expect."""
     if not isinstance(message, Mapping):
         raise InputError(
