@@ -19,7 +19,6 @@ import numpy as np
 from fucina.device import open_device
 from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.splat.evaluation import evaluate
-from fucina.splat.kernels.launcher import Variants
 from fucina.splat.renderer import Renderer
 from fucina.splat.scenes import load_scene
 from fucina.splat.training.recipe import Settings
@@ -58,10 +57,10 @@ def train(device, scene, settings, milestones):
     return figures, trainer.snapshot(), splats
 
 
-def profile_step(device, scene, snapshot, variants=None, views=8):
+def profile_step(device, scene, snapshot, views=8):
     """Return the milliseconds of a late step, and of its kernels: means over some views."""
     late = replace(snapshot, step=max(snapshot.step - views, 0))
-    trainer = Trainer(device, scene.views("train"), late, variants)
+    trainer = Trainer(device, scene.views("train"), late)
     whole, kernels = [], Counter()
     while not trainer.finished:
         trainer.advance(1)
@@ -100,7 +99,6 @@ def main():
     parser.add_argument(
         "--milestones", type=int, nargs="*", default=[33, 35], help="dB on test/white"
     )
-    parser.add_argument("--variants", action="store_true", help="profile the slower forms too")
     options = parser.parse_args()
 
     scene = load_scene(options.scene, options.max_resolution, hold_out=True)
@@ -117,15 +115,10 @@ def main():
         report("median", dict(zip(("seconds", "test/white"), np.median(runs, axis=0), strict=True)))
         report("rasteriser", time_rasteriser(device, splats, scene.views("test")))
         report("profile", profile_step(device, scene, snapshot))
-        slower = [Variants(adam="separate")]
         if device.backend == "cpu":
             flags = ("-DSIMD_SCALAR", "-march=native", "-fno-tree-vectorize")
             with CpuDevice(1, CCompiler(portable=True, flags=flags)) as scalar:
                 report("profile, scalar on one thread", profile_step(scalar, scene, snapshot))
-        else:
-            slower += [Variants(backward="warp"), Variants(backward="pixel")]
-        for variants in slower if options.variants else ():
-            report(f"profile, {variants}", profile_step(device, scene, snapshot, variants))
         if device.backend == "cuda" and importlib.util.find_spec("gsplat"):
             import splat_gsplat
 

@@ -4,9 +4,9 @@ from plyfile import PlyData, PlyElement
 
 from fucina.errors import FormatError, StorageError, UnsupportedError
 from fucina.splat import load
+from fucina.splat.evidence.rig import make_camera, make_table
 from fucina.splat.formats import write_ply
 from fucina.splat.kernels import layout
-from tests.splat.cases import make_camera, make_table
 
 TABLE = make_table(make_camera(8, 8), 9)
 

@@ -5,9 +5,9 @@ import fucina
 from fucina.errors import InputError
 from fucina.splat import Frame, Splats
 from fucina.splat.camera import Camera
+from fucina.splat.evidence.rig import make_camera, make_table
 from fucina.splat.kernels import layout, reference
 from fucina.splat.renderer import Renderer
-from tests.splat.cases import make_camera, make_table
 
 NAMES = ("means", "scales", "quats", "opacities", "sh")
 CAMERA = make_camera(30, 20)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
 from fucina.cli.output import print_lines
 from fucina.progress import log
 
@@ -50,6 +50,7 @@ def train_command(
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
     overwrite: OverwriteOption = False,
+    variants: VariantOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
@@ -72,6 +73,7 @@ def train_command(
         overwrite=overwrite,
         device=device,
         threads=threads,
+        variants=variants or (),
     )
     summary = (
         f"{result.path}: {result.splats:,} splats, {result.steps:,} steps, {result.seconds:.1f} s"

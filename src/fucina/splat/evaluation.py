@@ -10,14 +10,14 @@ from fucina.device import Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.progress import progress
+from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.layout import STEP
-from fucina.splat.kernels.pipeline import Canvas
 from fucina.splat.renderer import Renderer
 from fucina.splat.scenes import View
 from fucina.splat.scenes.images import write_png
 from fucina.splat.splats import Splats
-from fucina.splat.training.targets import as_planes, read_views
+from fucina.splat.training.targets import as_planes, largest_sides, read_views
 
 BACKGROUNDS = {"white": 1.0, "black": 0.0}
 _LEAST_SQUARED_ERROR = 1e-10  # Equal pictures score 100 dB, since JSON has no infinity.
@@ -52,8 +52,14 @@ def premultiply(pixels: Array) -> Array:
     return image
 
 
+def psnr(ours: Array, truth: Array) -> float:
+    """Of two uint8 pictures."""
+    squared_error = np.mean(np.square(ours.astype(np.int32) - truth)) / 255**2
+    return float(-10 * np.log10(max(squared_error, _LEAST_SQUARED_ERROR)))
+
+
 def render_views(device: Device, splats: Splats, views: Sequence[View]) -> Iterator[Array]:
-    renderer = Renderer(device, splats, *_largest_sides(views))
+    renderer = Renderer(device, splats, *largest_sides(views))
     with progress("Rendering", len(views)) as advance:
         for view in views:
             yield renderer.render(view.camera)
@@ -83,19 +89,14 @@ def write_renders(
 
 def evaluate(device: Device, splats: Splats, views: Sequence[View], background: str) -> Scores:
     level = background_level(background)
-    similarity = _Similarity(device, *_largest_sides(views))
+    similarity = _Similarity(device, *largest_sides(views))
     photographs = read_views(views, [view.camera for view in views])
     psnrs, ssims = [], []
     for image, photograph in zip(render_views(device, splats, views), photographs, strict=True):
         ours, truth = over_background(image, level), over_background(premultiply(photograph), level)
-        squared_error = np.mean(np.square(ours.astype(np.int32) - truth)) / 255**2
-        psnrs.append(-10 * np.log10(max(squared_error, _LEAST_SQUARED_ERROR)))
+        psnrs.append(psnr(ours, truth))
         ssims.append(similarity.of(ours, truth))
     return Scores(float(np.mean(psnrs)), float(np.mean(ssims)), len(views))
-
-
-def _largest_sides(views: Sequence[View]) -> tuple[int, int]:
-    return max(view.camera.width for view in views), max(view.camera.height for view in views)
 
 
 class _Similarity:
@@ -105,7 +106,7 @@ class _Similarity:
         self._device = device
         self._canvas = Canvas(device, Launcher(device.backend), width, height)
         self._target = device.allocate((1, *self._canvas.image.shape), np.uint8)
-        self._program = device.record([self._canvas.loss(self._target)])
+        self._program = device.record(self._canvas.loss(self._target))
 
     def of(self, first: Array, second: Array) -> float:
         device, canvas = self._device, self._canvas

@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 from fucina.device import Device, Program, open_device
 from fucina.device.buffer import Array, ceil_div
 from fucina.errors import InputError
+from fucina.evidence.variants import Choices
 from fucina.splat.camera import Camera
 from fucina.splat.kernels import layout
-from fucina.splat.kernels.launcher import Launcher, Variants
-from fucina.splat.kernels.pipeline import Canvas, Pipeline, room_for_pairs
+from fucina.splat.kernels.canvas import Canvas
+from fucina.splat.kernels.launcher import Launcher
+from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
+from fucina.splat.kernels.work import record
 from fucina.splat.splats import Splats, as_floats
 
 _PAIRS_PER_SPLAT = 8
@@ -27,23 +30,25 @@ class Renderer:
         splats: Splats,
         width: int,
         height: int,
-        variants: Variants | None = None,
+        choices: Choices | None = None,
     ) -> None:
         self._device = device
         self._count, self._harmonics = splats.sh.shape[:2]
-        self._canvas = Canvas(device, Launcher(device.backend, variants), width, height)
+        self._canvas = Canvas(device, Launcher(device.backend, choices), width, height)
         groups = max(ceil_div(self._count, layout.GROUP), 1)
         self._parameters = device.upload(layout.to_groups(layout.to_table(splats), groups))
         self._build(_PAIRS_PER_SPLAT * groups * layout.GROUP)
 
     def _build(self, pairs: int) -> None:
-        self._pipeline = Pipeline(self._canvas, self._parameters, pairs)
-        self.forward: Program = self._device.record(self._pipeline.forward())
+        self.pipeline = Pipeline(self._canvas, self._parameters, pairs)
+        self.forward: Program = record(
+            self._device, self._canvas.launcher.choices, self.pipeline.forward()
+        )
         self.__dict__.pop("backward", None)
 
     @cached_property
     def backward(self) -> Program:
-        return self._device.record(self._pipeline.backward())
+        return record(self._device, self._canvas.launcher.choices, self.pipeline.backward())
 
     def render(self, camera: Camera) -> Array:
         """Return [height, width, 4]: premultiplied colour, and alpha."""
@@ -61,7 +66,8 @@ class Renderer:
             state = self._device.read(self._canvas.state)[0]
             if not state["overflow"]:
                 break
-            self._build(room_for_pairs(int(state["pairs_needed"]), self._device))
+            needed = int(state["pairs_needed"])
+            self._build(room_for_pairs(needed, self._device, self._canvas.launcher))
         planes = self._device.read(self._canvas.image)
         return np.stack(list(planes[:, : camera.height, : camera.width]), axis=-1)
 
@@ -72,7 +78,7 @@ class Renderer:
         planes[:, :height, :width] = grad_image.transpose(2, 0, 1)
         self._device.write(self._canvas.image_gradient, planes)
         self.backward.replay()
-        table = layout.from_groups(self._device.read(self._pipeline.gradients), self._count)
+        table = layout.from_groups(self._device.read(self.pipeline.gradients), self._count)
         return layout.from_table(table, self._harmonics)
 
 

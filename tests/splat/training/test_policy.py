@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from fucina.errors import InputError, NumericalError
+from fucina.splat.evidence.rig import make_camera
 from fucina.splat.scenes import Points
 from fucina.splat.training.recipe import Recipe, Schedule, Settings
 from fucina.splat.training.refinement import Survey, choose_parents
 from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkward_units
-from tests.splat.cases import make_camera
 
 RECIPE = Recipe()
 

@@ -7,6 +7,7 @@ from fucina.splat.evaluation import evaluate, over_background, premultiply
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
+from fucina.splat.training.targets import TargetPool
 from fucina.splat.training.trainer import Snapshot, Trainer
 
 
@@ -80,10 +81,11 @@ def test_overflows_in_mid_training_change_nothing(cpu, scene, unbroken):
     assert trainer.program is not cramped
 
 
-@pytest.mark.parametrize("slots", [1, 5])
-def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots):
-    trainer = start(cpu, scene, pool_bytes=slots * 4 * 40 * 48)
-    assert trainer._targets.slots == slots
+@pytest.mark.parametrize(("slots", "resident"), [(1, True), (5, True), (5, False)])
+def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots, resident):
+    pool = TargetPool(cpu, scene.views("train"), resident, nbytes=slots * 4 * 40 * 48)
+    trainer = start(cpu, scene, targets=pool)
+    assert trainer.targets.slots == slots
     assert_same_bits(finish(trainer), unbroken)
 
 
@@ -96,7 +98,7 @@ def test_a_replay_from_outside_is_a_real_step(cpu, scene):
     trainer.advance(1)
     for _ in range(3):
         trainer.program.replay()
-        assert cpu.read(trainer._canvas.state)["pairs"] > 0
+        assert cpu.read(trainer.canvas.state)["pairs"] > 0
 
 
 def test_views_of_several_sizes_share_one_recorded_step(cpu, scene):

@@ -4,10 +4,13 @@ Buffers have a capacity, and `state` says how much of each is in use. What lies 
 outside the step's image, holds anything.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from fucina.device import Contract, Tolerance, reads, scratch, updates, writes
-from fucina.splat.kernels.layout import FOOTPRINT, STATE, STEP, SUMS
+from fucina.device.contract import Access
+from fucina.splat.kernels.layout import STATE, STEP, SUMS
 
 _F32, _I32, _U32 = np.float32, np.int32, np.uint32
 
@@ -23,7 +26,7 @@ _GRADIENT = Tolerance(relative=1e-3, of_peak=2e-4)
 
 _STEP = reads("step", STEP, (1,))
 _STATE = reads("state", STATE, (1,))
-_FOOTPRINTS = reads("footprints", FOOTPRINT, ("splats",), alignment=16)
+_FOOTPRINTS = reads("footprints", "STORED_FOOTPRINT", ("splats",), alignment=16)
 
 PROJECT = Contract(
     "project",
@@ -31,7 +34,7 @@ PROJECT = Contract(
         _STEP,
         _STATE,
         reads("parameters", _F32, _PARAMETERS),
-        updates("footprints", FOOTPRINT, _PER_SPLAT, alignment=16),
+        updates("footprints", "STORED_FOOTPRINT", _PER_SPLAT, alignment=16),
         updates("depth_keys", _U32, _PER_SPLAT),
         updates("splat_ids", _I32, _PER_SPLAT),
     ),
@@ -104,6 +107,39 @@ EMIT_PAIRS = Contract(
     ),
 )
 
+_CLAIMED = updates("claimed", np.uint64, (1,))  # Places for pairs. Zero between steps.
+_PAIR_SPLATS = reads("pair_splats", _U32, ("pairs",))
+_KEYED = (updates("keys", _U32, ("pairs",)), updates("values", _I32, ("pairs",)))
+
+APPEND_PAIRS = Contract(
+    "append_pairs",
+    (
+        _STEP,
+        _STATE,
+        _FOOTPRINTS,
+        reads("depth_keys", _U32, ("splats",)),
+        _CLAIMED,
+        updates("pair_splats", _U32, ("pairs",)),
+        updates("pair_tiles", _I32, ("pairs",)),
+    ),
+)
+TOTAL_CLAIMS = Contract(
+    "total_claims", (updates("state", STATE, (1,)), _CLAIMED), {"pair_capacity": int}
+)
+KEY_BY_DEPTH = Contract(
+    "key_by_depth", (_STATE, _PAIR_SPLATS, reads("depth_keys", _U32, ("splats",)), *_KEYED)
+)
+KEY_BY_TILE = Contract(
+    "key_by_tile",
+    (
+        _STATE,
+        _PAIR_SPLATS,
+        reads("pair_tiles", _I32, ("pairs",)),
+        reads("order", _I32, ("pairs",)),
+        *_KEYED,
+    ),
+)
+
 _TILE_STARTS = reads("tile_starts", _I32, ("tiles + 1",))
 
 FIND_TILE_STARTS = Contract(
@@ -126,22 +162,30 @@ BLEND_FORWARD = Contract(
     (*_TILE_LISTS, updates("image", _F32, _PLANES, tolerance=_PIXEL)),
     {"tiles": int},
 )
-LOSS = Contract(
-    "loss",
+
+_PICTURES = (_STEP, reads("image", _F32, _PLANES), reads("targets", np.uint8, ("slots", *_PLANES)))
+_IMAGE_GRADIENT = updates("image_gradient", _F32, _PLANES, tolerance=_GRADIENT)
+_ERRORS = writes(  # For each patch and channel, the sums of absolute errors and of 1 − SSIM.
+    "errors",
+    _F32,
+    ("ceil_div(rows, PATCH) * ceil_div(pitch, PATCH)", 4, 2),
+    alignment=8,
+    tolerance=Tolerance(absolute=1e-3, relative=1e-4),
+)
+_SLOPES = (3, 3, "rows", "pitch")  # For each colour, SSIM's derivatives by three local means.
+
+LOSS = Contract("loss", (*_PICTURES, _IMAGE_GRADIENT, _ERRORS))
+SSIM_FORWARD = Contract("ssim_forward", (*_PICTURES, updates("slopes", _F32, _SLOPES), _ERRORS))
+SSIM_BACKWARD = Contract(
+    "ssim_backward",
     (
-        _STEP,
-        reads("image", _F32, _PLANES),
-        reads("targets", np.uint8, ("slots", *_PLANES)),
-        updates("image_gradient", _F32, _PLANES, tolerance=_GRADIENT),
-        writes(  # For each patch and channel, the sums of absolute errors and of 1 − SSIM.
-            "errors",
-            _F32,
-            ("ceil_div(rows, PATCH) * ceil_div(pitch, PATCH)", 4, 2),
-            alignment=8,
-            tolerance=Tolerance(absolute=1e-3, relative=1e-4),
-        ),
+        *_PICTURES,
+        reads("slopes", _F32, _SLOPES),
+        _IMAGE_GRADIENT,
+        replace(_ERRORS, access=Access.UPDATE),
     ),
 )
+
 BLEND_BACKWARD = Contract(
     "blend_backward",
     (
@@ -150,7 +194,7 @@ BLEND_BACKWARD = Contract(
         reads("image", _F32, _PLANES),
         reads("image_gradient", _F32, _PLANES),
         updates("sums", SUMS, ("splats",), alignment=16),
-        scratch("pair_sums", SUMS, ("pairs",), when="not ON_GPU"),
+        scratch("pair_sums", SUMS, ("pairs",), when="SUMS_EACH_PAIR"),
     ),
     {"tiles": int},
 )
@@ -160,7 +204,7 @@ PROJECT_BACKWARD = Contract(
         _STEP,
         _STATE,
         updates("parameters", _F32, _PARAMETERS, tolerance=_ROUNDING),
-        reads("footprints", FOOTPRINT, _PER_SPLAT, alignment=16),
+        reads("footprints", "STORED_FOOTPRINT", _PER_SPLAT, alignment=16),
         updates("sums", SUMS, _PER_SPLAT, alignment=16),
         updates("gradients", _F32, _PARAMETERS, when="not FUSED_ADAM", tolerance=_GRADIENT),
         updates("moments", _F32, _MOMENTS, when="FUSED_ADAM", tolerance=_GRADIENT),
@@ -176,6 +220,7 @@ ADAM = Contract(
         updates("parameters", _F32, _PARAMETERS, tolerance=_ROUNDING),
         updates("moments", _F32, _MOMENTS, tolerance=_GRADIENT),
     ),
+    {"first_row": int, "end_row": int},
 )
 FINISH_STEP = Contract(
     "finish_step",
@@ -191,18 +236,20 @@ SURVEY = Contract(
         updates("opacities", _F32, _PER_SPLAT, tolerance=_ROUNDING),
         updates("scores", _F32, _PER_SPLAT),
         updates("extents", _F32, _PER_SPLAT),
+        updates("logits", _F32, _PER_SPLAT, when="HOST_DECAY"),
     ),
 )
 RESAMPLE = Contract(
     "resample",
     (
         _STATE,
-        reads("opacity_decay", _F32, (1,)),
+        reads("opacity_decay", _F32, (1,), when="not HOST_DECAY"),
         reads("old_parameters", _F32, _PARAMETERS),
         reads("old_moments", _F32, _MOMENTS),
         reads("parents", _I32, _PER_SPLAT),
         updates("parameters", _F32, _PARAMETERS, tolerance=Tolerance(1e-4, 1e-4)),
         updates("moments", _F32, _MOMENTS),
         updates("statistics", _F32, _STATISTICS),
+        reads("logits", _F32, _PER_SPLAT, when="HOST_DECAY"),
     ),
 )

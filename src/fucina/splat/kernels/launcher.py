@@ -1,28 +1,14 @@
 """Turns a contract into a launch on one backend: its source, its constants and its grid."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
 
 from fucina.device import Buffer, Contract, Grid, Kernel, Launch
 from fucina.device.buffer import ceil_div
 from fucina.device.kernel import Constant
-from fucina.errors import InputError
+from fucina.evidence.variants import Choices
 from fucina.splat.kernels import contracts, layout
-
-
-@dataclass(frozen=True)
-class Variants:
-    """Forms of a stage that give the same results up to rounding. The defaults are the fastest."""
-
-    backward: Literal["tile", "warp", "pixel"] = "tile"
-    """How far a GPU adds up a splat's gradient before any atomic. The CPU uses no atomic."""
-    adam: Literal["fused", "separate"] = "fused"
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            if getattr(self, field.name) not in (choices := get_args(field.type)):
-                raise InputError(f"The variants of {field.name} are {', '.join(choices)}.")
+from fucina.splat.kernels.variants import stages
 
 
 @dataclass(frozen=True)
@@ -60,10 +46,16 @@ _SOURCES = {
     contracts.COUNT_PAIRS: ("pairs", EMIT_CHUNK),
     contracts.SCAN_PAIRS: ("pairs", 512),
     contracts.EMIT_PAIRS: ("pairs", EMIT_CHUNK),
+    contracts.APPEND_PAIRS: ("pairs", EMIT_CHUNK),
+    contracts.TOTAL_CLAIMS: ("mapped", 32),
+    contracts.KEY_BY_DEPTH: ("mapped", 256),
+    contracts.KEY_BY_TILE: ("mapped", 256),
     contracts.FIND_TILE_STARTS: ("mapped", 64),
     contracts.ORDER_TILES: ("order_tiles", 1024),
     contracts.BLEND_FORWARD: ("blend", 32),
     contracts.LOSS: ("loss", 256),
+    contracts.SSIM_FORWARD: ("loss", 256),
+    contracts.SSIM_BACKWARD: ("loss", 256),
     contracts.BLEND_BACKWARD: ("blend", 32),
     contracts.PROJECT_BACKWARD: ("mapped", 128),
     contracts.ADAM: ("mapped", 128),
@@ -82,8 +74,10 @@ _LAYOUT = {
 
 
 class Launcher:
-    def __init__(self, backend: str, variants: Variants | None = None) -> None:
-        self.variants = variants or Variants()
+    def __init__(self, backend: str, choices: Choices | None = None) -> None:
+        self.backend, self.choices = backend, choices or Choices(stages(backend))
+        self._packs = self.choices["splats"] == "f16"
+        self.footprint = layout.PACKED_FOOTPRINT if self._packs else layout.FOOTPRINT
         self.shapes = SHAPES[backend]
         self.on_gpu = backend != "cpu"
         self._folder = Path(__file__).parent / backend
@@ -95,10 +89,16 @@ class Launcher:
             contract.name.upper(): True,
             "KERNEL_NAME": contract.name,
             "ON_GPU": self.on_gpu,
+            "MAX_LANES": 8,  # A tile's width.
             "THREADS": threads,
             "TILE_WIDTH": self.shapes.tile_width,
             "TILE_HEIGHT": self.shapes.tile_height,
         }
+        names = {operand.name for operand in contract.operands}
+        if "footprints" in names:
+            common |= {"STORED_FOOTPRINT": self.footprint, "PACKED_SPLATS": self._packs}
+        if "logits" in names:
+            common["HOST_DECAY"] = self.choices["decay"] == "host"
         source = self._folder / f"{stem}{self.shapes.suffix}"
         return Kernel(contract, source, _LAYOUT | common | constants)
 

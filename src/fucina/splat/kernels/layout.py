@@ -12,6 +12,13 @@ GROUP = 32
 
 MEANS, SCALES, QUATS, OPACITY, SH = 0, 3, 6, 10, 11
 PARAMETER_ROWS = SH + 3 * HARMONICS
+TENSORS = {
+    "means": slice(MEANS, SCALES),
+    "scales": slice(SCALES, QUATS),
+    "quats": slice(QUATS, OPACITY),
+    "opacities": slice(OPACITY, SH),
+    "sh": slice(SH, PARAMETER_ROWS),
+}
 SECOND_MOMENTS = PARAMETER_ROWS
 MOMENT_ROWS = SECOND_MOMENTS + SH + 1
 SCORE, EXTENT, STATISTICS_ROWS = 0, 1, 2
@@ -77,6 +84,11 @@ FOOTPRINT = record_type(
 
 Alpha counts within the ellipse dl² ≤ stretch²·(half_width² − dx²), which is lowest at dx = crest.
 """
+
+PACKED_FOOTPRINT = record_type(
+    "PackedFootprint", x=_F32, y=_F32, slope=_F32, half_width=_F32, halves=(np.uint32, (4,))
+)
+"""The same with its other eight numbers as halves; `shared/stored.h` says which."""
 
 SUMS = record_type(
     "Sums",

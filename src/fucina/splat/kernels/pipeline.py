@@ -5,28 +5,32 @@ from functools import cached_property
 import numpy as np
 
 from fucina.device import Buffer, Device, Launch
-from fucina.device.buffer import ceil_div, round_up
 from fucina.errors import CapacityError
 from fucina.splat.kernels import contracts
-from fucina.splat.kernels.launcher import (
-    BACKWARD_RUN,
-    EMIT_CHUNK,
-    Launcher,
-    over_blocks,
-    over_items,
-)
-from fucina.splat.kernels.layout import FOOTPRINT, GROUP, STATE, STEP, SUMS
-from fucina.splat.kernels.sort import Allocator, RadixSort
+from fucina.splat.kernels.canvas import Canvas
+from fucina.splat.kernels.launcher import BACKWARD_RUN, Launcher, over_blocks, over_items
+from fucina.splat.kernels.layout import GROUP, SUMS, TENSORS
+from fucina.splat.kernels.pairs import AppendedPairs, ScannedPairs
+from fucina.splat.kernels.variants import sums_in_order
+from fucina.splat.kernels.work import Work
 
 MAX_PAIRS = 2**31 - 2**16
 """Pairs are counted in 32 bits, with room for a chunk past the last."""
 
-_SUM_SCOPES = {"BY_PIXEL": 0, "BY_WARP": 1, "BY_TILE": 2}
+_SUM_SCOPES = {"BY_PIXEL": 0, "BY_SUBGROUP": 1, "BY_TILE": 2}
 
 
-def room_for_pairs(needed: int, device: Device) -> int:
+def _lister(launcher: Launcher) -> type[ScannedPairs | AppendedPairs]:
+    return ScannedPairs if launcher.choices["pairs"] == "scan" else AppendedPairs
+
+
+def _sums_each_pair(launcher: Launcher) -> bool:
+    return sums_in_order(launcher.backend, launcher.choices)
+
+
+def room_for_pairs(needed: int, device: Device, launcher: Launcher) -> int:
     """Return the capacity to take when `needed` pairs did not fit."""
-    each = 16 + (SUMS.itemsize if device.backend == "cpu" else 0)
+    each = _lister(launcher).BYTES_PER_PAIR + SUMS.itemsize * _sums_each_pair(launcher)
     most = min(MAX_PAIRS, device.free_bytes() // each)
     if needed > most:
         raise CapacityError(
@@ -34,48 +38,6 @@ def room_for_pairs(needed: int, device: Device) -> int:
             f"{most:,}. Use a lower resolution or fewer splats."
         )
     return min(needed + needed // 2, most)
-
-
-class Canvas:
-    """The current step's records, and planes for any image up to a size."""
-
-    def __init__(self, memory: Allocator, launcher: Launcher, width: int, height: int) -> None:
-        self.memory, self.launcher = memory, launcher
-        shapes = launcher.shapes
-        self.tiles = ceil_div(width, shapes.tile_width) * ceil_div(height, shapes.tile_height)
-        self.step = memory.upload(np.zeros(1, STEP))
-        self.state = memory.upload(np.zeros(1, STATE))
-        self.image = memory.allocate((4, height, round_up(width, 16)), np.float32)
-
-    @cached_property
-    def image_gradient(self) -> Buffer:
-        return self.memory.allocate(self.image.shape, np.float32)
-
-    @cached_property
-    def errors(self) -> Buffer:
-        _, rows, pitch = self.image.shape
-        patch = self.launcher.shapes.patch
-        patches = ceil_div(rows, patch) * ceil_div(pitch, patch)
-        return self.memory.allocate((patches, 4, 2), np.float32)
-
-    def count(self, field: str) -> Buffer:
-        """Return one count of the state, as a buffer of its own."""
-        return self.state.view((1,), np.int32, dict(STATE.fields or ())[field][1])
-
-    def loss(self, targets: Buffer) -> Launch:
-        return over_blocks(
-            self.launcher.kernel(contracts.LOSS, PATCH=self.launcher.shapes.patch),
-            4 * self.errors.shape[0],
-            step=self.step,
-            image=self.image,
-            targets=targets,
-            image_gradient=self.image_gradient,
-            errors=self.errors,
-        )
-
-    def finish_step(self, plan: Buffer) -> Launch:
-        kernel = self.launcher.kernel(contracts.FINISH_STEP)
-        return over_items(kernel, 1, plan=plan, step=self.step, state=self.state)
 
 
 class Pipeline:
@@ -86,14 +48,9 @@ class Pipeline:
         self._launcher, memory = canvas.launcher, canvas.memory
         self._splats = splats = parameters.shape[0] * GROUP
         self._records = {"step": canvas.step, "state": canvas.state}
-        shapes = self._launcher.shapes
-        tile_bits = (canvas.tiles - 1).bit_length()
-        self.footprints = memory.allocate((splats,), FOOTPRINT)
-        self.by_depth = RadixSort(memory, self._launcher, splats, 32, shapes.depth_chunk)
-        self.by_tile = RadixSort(memory, self._launcher, pairs, tile_bits, shapes.tile_chunk)
+        self.footprints = memory.allocate((splats,), self._launcher.footprint)
+        self.lists = _lister(self._launcher)(canvas, self.footprints, pairs)
         self.tile_starts = memory.allocate((canvas.tiles + 1,), np.int32)
-        self._pair_counts = memory.allocate((splats,), np.int32)
-        self._chunk_pairs = memory.allocate((ceil_div(splats, EMIT_CHUNK),), np.int32)
         on_gpu = self._launcher.on_gpu
         self._tile_order = memory.allocate((canvas.tiles,), np.int32) if on_gpu else None
 
@@ -108,9 +65,10 @@ class Pipeline:
 
     @cached_property
     def _pair_sums(self) -> Buffer | None:
-        return None if self._launcher.on_gpu else self.canvas.memory.allocate((self.pairs,), SUMS)
+        wanted = _sums_each_pair(self._launcher)
+        return self.canvas.memory.allocate((self.pairs,), SUMS) if wanted else None
 
-    def forward(self) -> list[Launch]:
+    def forward(self) -> list[Work]:
         canvas = self.canvas
         project = over_items(
             self._launcher.kernel(contracts.PROJECT),
@@ -118,15 +76,14 @@ class Pipeline:
             **self._records,
             parameters=self.parameters,
             footprints=self.footprints,
-            depth_keys=self.by_depth.unsorted.keys,
-            splat_ids=self.by_depth.unsorted.values,
+            depth_keys=self.lists.depths.keys,
+            splat_ids=self.lists.depths.values,
         )
-        blend = self._launcher.kernel(contracts.BLEND_FORWARD)
+        in_halves = self._launcher.choices["forward"] == "f16"
+        blend = self._launcher.kernel(contracts.BLEND_FORWARD, HALF_SUMS=in_halves)
         return [
             project,
-            *self.by_depth.launches(canvas.count("splats")),
-            *self._emit_pairs(),
-            *self.by_tile.launches(canvas.count("pairs")),
+            *self.lists.work(),
             *self._index_tiles(),
             over_blocks(blend, canvas.tiles, **self._tile_lists(), image=canvas.image),
         ]
@@ -137,41 +94,25 @@ class Pipeline:
 
     def backward_and_update(self, moments: Buffer, statistics: Buffer) -> list[Launch]:
         """From the canvas's `image_gradient` to new parameters."""
-        if self._launcher.variants.adam == "fused":
-            updates = [self._project_backward(moments=moments, statistics=statistics)]
-        else:
-            updates = [
-                self._project_backward(gradients=self.gradients, statistics=statistics),
+        if self._launcher.choices["adam"] == "fused":
+            update = self._project_backward(moments=moments, statistics=statistics)
+            return [self._blend_backward(), update]
+        adam = self._launcher.kernel(contracts.ADAM)
+        tables = {"gradients": self.gradients, "parameters": self.parameters, "moments": moments}
+        return [
+            self._blend_backward(),
+            self._project_backward(gradients=self.gradients, statistics=statistics),
+            *(
                 over_items(
-                    self._launcher.kernel(contracts.ADAM),
+                    adam,
                     self._splats,
                     **self._records,
-                    gradients=self.gradients,
-                    parameters=self.parameters,
-                    moments=moments,
-                ),
-            ]
-        return [self._blend_backward(), *updates]
-
-    def _emit_pairs(self) -> list[Launch]:
-        count, scan, emit = (
-            self._launcher.kernel(contract, CHUNK=EMIT_CHUNK)
-            for contract in (contracts.COUNT_PAIRS, contracts.SCAN_PAIRS, contracts.EMIT_PAIRS)
-        )
-        common = self._records | {
-            "footprints": self.footprints,
-            "splat_ids": self.by_depth.sorted.values,
-            "pair_counts": self._pair_counts,
-            "chunk_pairs": self._chunk_pairs,
-        }
-        tile_keys, pair_splats = self.by_tile.unsorted
-        state = self.canvas.state
-        return [
-            over_items(count, self._splats, **common, depth_keys=self.by_depth.sorted.keys),
-            over_blocks(
-                scan, 1, state=state, chunk_pairs=self._chunk_pairs, pair_capacity=self.pairs
+                    **tables,
+                    first_row=rows.start,
+                    end_row=rows.stop,
+                )
+                for rows in TENSORS.values()
             ),
-            over_items(emit, self._splats, **common, tile_keys=tile_keys, pair_splats=pair_splats),
         ]
 
     def _index_tiles(self) -> list[Launch]:
@@ -179,7 +120,7 @@ class Pipeline:
             self._launcher.kernel(contracts.FIND_TILE_STARTS),
             self.canvas.tiles + 1,
             state=self.canvas.state,
-            tile_keys=self.by_tile.sorted.keys,
+            tile_keys=self.lists.sorted.keys,
             tile_starts=self.tile_starts,
             tiles=self.canvas.tiles,
         )
@@ -193,17 +134,20 @@ class Pipeline:
         return {
             "step": self.canvas.step,
             "footprints": self.footprints,
-            "pair_splats": self.by_tile.sorted.values,
+            "pair_splats": self.lists.sorted.values,
             "tile_starts": self.tile_starts,
             "tile_order": self._tile_order,
             "tiles": self.canvas.tiles,
         }
 
     def _blend_backward(self) -> Launch:
+        form = self._launcher.choices["backward"]
         kernel = self._launcher.kernel(
             contracts.BLEND_BACKWARD,
             **_SUM_SCOPES,
-            BACKWARD_SUMS=f"BY_{self._launcher.variants.backward.upper()}",
+            BACKWARD_SUMS="BY_TILE" if form == "kahan" else f"BY_{form.upper()}",
+            KAHAN=form == "kahan",
+            SUMS_EACH_PAIR=self._pair_sums is not None,
             BACKWARD_RUN=BACKWARD_RUN,
         )
         return over_blocks(

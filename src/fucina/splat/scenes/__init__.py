@@ -11,7 +11,7 @@ from fucina.splat.scenes.images import PhotoFinder
 from fucina.splat.scenes.scene import Points, Scene, View
 from fucina.splat.scenes.transforms import find_transforms, read_transforms
 
-__all__ = ["MAX_RESOLUTION", "Points", "Scene", "View", "load_scene"]
+__all__ = ["MAX_RESOLUTION", "Points", "Scene", "View", "is_scene", "load_scene"]
 
 MAX_RESOLUTION = 1920
 """By default, photographs are shrunk until their long side is no longer."""
@@ -34,6 +34,11 @@ def load_scene(
         splits["test"] = splits["train"][::HOLD_OUT_EVERY]
         del splits["train"][::HOLD_OUT_EVERY]
     return replace(scene, splits=splits, held_out=held_out)
+
+
+def is_scene(path: Path) -> bool:
+    """Tell whether a folder has camera poses, without reading them."""
+    return os.path.exists(path) and bool(find_transforms(path) or find_models(path))  # noqa: PTH110
 
 
 def _read(path: Path) -> Scene:

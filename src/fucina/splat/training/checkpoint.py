@@ -1,5 +1,6 @@
 """A run between two steps, as one `.npz` file."""
 
+import hashlib
 import json
 import zipfile
 from dataclasses import asdict
@@ -8,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from fucina.errors import FormatError, StorageError, UnsupportedError
+from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.splat.scenes import Scene
 from fucina.splat.training.model import ROWS, Tables
 from fucina.splat.training.recipe import Recipe, Settings
 from fucina.splat.training.trainer import Snapshot
 from fucina.storage import atomic_write
 
 VERSION = 1
+CHECKPOINT_NAME = "checkpoint.npz"
 
 
 def save_checkpoint(path: Path, snapshot: Snapshot, source: dict[str, Any]) -> None:
@@ -54,6 +57,17 @@ def load_checkpoint(path: Path) -> tuple[Snapshot, dict[str, Any]]:
         raise StorageError(f"Could not read {path}: {error.strerror or error}.") from error
     except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"{path} is cut off or damaged ({error}). Train again.") from error
+
+
+def require_views(path: Path, source: dict[str, Any], scene: Scene) -> str:
+    """Refuse a scene that is not the checkpoint's. Return its digest, which a move leaves alone."""
+    views = scene.views("train")
+    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
+    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
+    digest = hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
+    if source.get("views", digest) != digest:
+        raise InputError(f"{path} is of a run on other views than those of {scene.path}.")
+    return digest
 
 
 def _frozen(value: Any) -> Any:

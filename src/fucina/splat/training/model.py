@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fucina.device import Buffer, Device
+from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import Array, ceil_div
 from fucina.splat.kernels import contracts, layout
+from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import over_items
 from fucina.splat.kernels.layout import GROUP
-from fucina.splat.kernels.pipeline import Canvas
+from fucina.splat.kernels.variants import HOST_DECAY
 from fucina.splat.splats import Splats
-from fucina.splat.training.refinement import Survey
+from fucina.splat.training.refinement import Survey, faded_logits
 
 
 class Tables(NamedTuple):
@@ -26,23 +27,56 @@ class Tables(NamedTuple):
         zeros = (np.zeros((len(splats), rows), np.float32) for rows in ROWS[1:])
         return cls(layout.to_table(splats), *zeros)
 
+    def splats(self) -> Splats:
+        return layout.from_table(self.parameters)
+
 
 ROWS = (layout.PARAMETER_ROWS, layout.MOMENT_ROWS, layout.STATISTICS_ROWS)
+
+
+class Held(NamedTuple):
+    """The same on a device, in its layout."""
+
+    splats: int
+    buffers: tuple[Buffer, ...]
+
+    @classmethod
+    def of(cls, device: Device, tables: Tables) -> "Held":
+        return cls(
+            len(tables.parameters), tuple(device.upload(layout.to_groups(t)) for t in tables)
+        )
 
 
 class Model:
     """When the splats outgrow their buffers, `parameters` and its siblings are new ones."""
 
-    def __init__(self, device: Device, canvas: Canvas, tables: Tables) -> None:
+    def __init__(self, device: Device, canvas: Canvas, tables: Tables | Held) -> None:
         self._device, self._canvas = device, canvas
-        self._set_count(len(tables.parameters))
+        self._host_decay = canvas.launcher.choices["decay"] == "host"
+        self._set_count(tables.splats if isinstance(tables, Held) else len(tables.parameters))
         self._allocate()
-        for buffer, table in zip(self._buffers, tables, strict=True):
-            device.write(self._in_use(buffer), layout.to_groups(table))
+        if isinstance(tables, Held):
+            self.restore(tables)
+        else:
+            for buffer, table in zip(self._buffers, tables, strict=True):
+                device.write(self._in_use(buffer), layout.to_groups(table))
         self._record()
+
+    def restore(self, held: Held) -> None:
+        """Go back to the splats that it started from."""
+        self._set_count(held.splats)
+        for buffer, source in zip(self._buffers, held.buffers, strict=True):
+            self._device.copy(self._in_use(buffer), source)
 
     def tables(self) -> Tables:
         return Tables(*(self._read(buffer) for buffer in self._buffers))
+
+    def grouped(self) -> list[Array]:
+        """Return the tables in the device's layout, with zeros past the last splat."""
+        tables = [self._device.read(self._in_use(buffer)) for buffer in self._buffers]
+        for table in tables:
+            table[-1, :, (self.count - 1) % GROUP + 1 :] = 0
+        return tables
 
     def splats(self) -> Splats:
         return layout.from_table(self._read(self.parameters))
@@ -52,7 +86,15 @@ class Model:
         return Survey(*(self._device.read(column[: self.count]) for column in self._columns))
 
     def resample(self, parents: Array, opacity_decay: float) -> None:
-        """Replace the splats as `choose_parents` says, fade them, and clear their statistics."""
+        """Replace the splats as `choose_parents` says, fade them, and clear their statistics.
+
+        A `survey` comes first.
+        """
+        fading = np.array([opacity_decay], np.float32)
+        if self._host_decay:
+            with self._device.section(HOST_DECAY):
+                logits = self._device.read(self._fading[: self.count])
+                fading = faded_logits(logits, parents, opacity_decay)
         old = [self._in_use(self.parameters), self._in_use(self.moments)]
         self._set_count(len(parents))
         if self.count > self.parameters.shape[0] * GROUP:
@@ -62,8 +104,11 @@ class Model:
         for spare, source in zip(self._spares, old, strict=True):
             self._device.copy(spare[: source.shape[0]], source)
         self._device.write(self._parents[: self.count], parents)
-        self._device.write(self._opacity_decay, np.array([opacity_decay], np.float32))
+        self._device.write(self._fading[: len(fading)], fading)
         self._resample.replay()
+
+    def launches(self) -> list[Launch]:
+        return [*self._survey.launches, *self._resample.launches]
 
     def _set_count(self, count: int) -> None:
         self.count = count
@@ -86,11 +131,12 @@ class Model:
         self._spares = [device.allocate(b.shape, b.dtype) for b in (self.parameters, self.moments)]
         self._columns = [device.allocate((capacity,), np.float32) for _ in Survey._fields]
         self._parents = device.allocate((capacity,), np.int32)
-        self._opacity_decay = device.allocate((1,), np.float32)
+        self._fading = device.allocate((capacity if self._host_decay else 1,), np.float32)
         common = {
             "state": self._canvas.state,
             "parameters": self.parameters,
             "statistics": self.statistics,
+            "logits": self._fading if self._host_decay else None,
         }
         columns = dict(zip(Survey._fields, self._columns, strict=True))
         survey = over_items(launcher.kernel(contracts.SURVEY), capacity, **common, **columns)
@@ -102,6 +148,8 @@ class Model:
             old_parameters=self._spares[0],
             old_moments=self._spares[1],
             parents=self._parents,
-            opacity_decay=self._opacity_decay,
+            opacity_decay=None if self._host_decay else self._fading,
         )
-        self._survey, self._resample = device.record([survey]), device.record([resample])
+        self._survey, self._resample = (
+            launcher.choices.record(device, [launch]) for launch in (survey, resample)
+        )

@@ -134,6 +134,10 @@ class Schedule:
         opened = min(0.2 + 0.8 * step / (self.recipe.ramp * self.settings.steps), 1)
         return round(opened * self._budget)
 
+    def last_stop(self, step: int) -> int:
+        """Return the latest step, up to this one, before which the host had something to do."""
+        return max([step - step % self._interval, *(end for _, end in self._phases if end <= step)])
+
     def next_stop(self, step: int) -> int:
         """Return the first step after this one before which the host has something to do."""
         ends = [end for _, end in self._phases if end > step]

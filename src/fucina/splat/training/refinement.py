@@ -54,6 +54,15 @@ def choose_parents(
     return np.repeat(np.arange(len(alive), dtype=np.int32), alive + splits.astype(np.intp))
 
 
+def faded_logits(logits: Array, parents: Array, decay: float) -> Array:
+    """Return the new splats' opacity logits, as the kernel that resamples would fade them."""
+    clear = 0.5 - 0.5 * np.tanh(logits.astype(np.float64) / 2)  # 1 − opacity
+    clear[np.bincount(parents, minlength=len(logits)) > 1] **= 0.5**0.5
+    faded = clear[parents] + decay + 1e-30
+    result: Array = np.log(np.maximum(1 - faded, 1e-6) / faded).astype(np.float32)
+    return result
+
+
 def _draw(candidates: Array, weights: Array, count: int, random: np.random.Generator) -> Array:
     """Draw by weight without replacement: the first arrivals of a race at those speeds."""
     if count >= len(candidates):

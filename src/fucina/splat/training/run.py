@@ -1,11 +1,10 @@
 """A whole run: from a scene on disk to a `.ply`, with progress and checkpoints."""
 
-import hashlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,15 +14,21 @@ import numpy as np
 
 from fucina.device import open_device
 from fucina.errors import CapacityError, InputError, StorageError
+from fucina.evidence.stored import choose
 from fucina.progress import log, progress
 from fucina.splat.formats import RESULT_NAME, write_ply
+from fucina.splat.kernels.variants import JOB_NAME, stages
 from fucina.splat.scenes import MAX_RESOLUTION, View, load_scene
-from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.checkpoint import (
+    CHECKPOINT_NAME,
+    load_checkpoint,
+    require_views,
+    save_checkpoint,
+)
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
 from fucina.storage import require_disk, workshop
 
-CHECKPOINT_NAME = "checkpoint.npz"
 CHECKPOINT_SECONDS = 60.0
 _PLY_BYTES_PER_SPLAT = 248
 _TURN_SECONDS = 0.25  # Between looks at the bar, the clock and Ctrl-C.
@@ -52,12 +57,13 @@ def train(
     overwrite: bool = False,
     device: str = "auto",
     threads: int | None = None,
+    variants: Iterable[str] = (),
 ) -> Result:
     """Fit splats to a scene, and write `output/splats.ply`.
 
     By default: 30,000 steps, seed 0, photographs of at most 1,920 pixels a side, and a limit on
     splats that follows from their pixels. `hold_out` keeps every 8th view out of a scene that has
-    no split of its own.
+    no split of its own. `variants` are written `stage=name`, and override those of an audit.
 
     With `resume`, the run in `output` goes on with its own settings. Ctrl-C or SIGTERM saves a
     checkpoint, and then raises `KeyboardInterrupt`.
@@ -74,14 +80,14 @@ def train(
     source = {"max_resolution": MAX_RESOLUTION, "hold_out": False} | source | reading
     loaded = load_scene(scene, source["max_resolution"], source["hold_out"])
     views = loaded.views("train")
-    if source.setdefault("views", _digest(views)) != _digest(views):
-        raise InputError(f"{checkpoint} is of a run on other views than those of {scene}.")
+    source["views"] = require_views(checkpoint, source, loaded)
 
     with open_device(device, threads) as opened:
+        flags = [variants] if isinstance(variants, str) else variants
+        choices = choose(JOB_NAME, stages(opened.backend), opened, flags)
         _require_writable(folder)
-        trainer = Trainer(
-            opened, views, snapshot or Snapshot.at_start(views, loaded.points, settings)
-        )
+        snapshot = snapshot or Snapshot.at_start(views, loaded.points, settings)
+        trainer = Trainer(opened, views, snapshot, choices)
         del snapshot
         require_disk(folder / RESULT_NAME, _PLY_BYTES_PER_SPLAT * _likely_splats(trainer, views))
         log.info(
@@ -154,13 +160,6 @@ def _require_same(checkpoint: Path, asked: dict[str, Any], saved: dict[str, Any]
                 f"{checkpoint} is of a run with {name} {saved.get(name)}, not {value}. "
                 "Leave that setting out to go on with it."
             )
-
-
-def _digest(views: Sequence[View]) -> str:
-    """Stays the same when the scene's folder is moved."""
-    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
-    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
-    return hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
 
 
 def _save(checkpoint: Path, trainer: Trainer, source: dict[str, Any]) -> bool:

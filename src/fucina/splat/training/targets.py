@@ -8,8 +8,10 @@ import numpy as np
 
 from fucina.device import Device
 from fucina.device.buffer import Array, Shape
-from fucina.device.host import usable_cores
+from fucina.device.host import available_memory, usable_cores
 from fucina.splat.camera import Camera
+from fucina.splat.kernels.canvas import planes_for
+from fucina.splat.kernels.variants import TARGET_UPLOAD
 from fucina.splat.scenes import View
 from fucina.splat.scenes.images import read_pixels
 
@@ -26,16 +28,31 @@ def read_views(views: Sequence[View], cameras: Sequence[Camera]) -> Iterator[Arr
             yield from pool.map(read_pixels, views[batch], widths[batch], heights[batch])
 
 
+def largest_sides(views: Sequence[View]) -> tuple[int, int]:
+    return max(view.camera.width for view in views), max(view.camera.height for view in views)
+
+
 class TargetPool:
-    """Holds as many views as fit. When it is full, the one used longest ago makes way."""
+    """Holds as many views as fit. When it is full, the one used longest ago makes way.
+
+    Unless it is `resident`, the pool is the host's, and the device has room for one view.
+    """
 
     def __init__(
-        self, device: Device, views: Sequence[View], planes: Shape, nbytes: int | None = None
+        self,
+        device: Device,
+        views: Sequence[View],
+        resident: bool = True,
+        nbytes: int | None = None,
     ) -> None:
-        nbytes = nbytes or min(POOL_BYTES, device.free_bytes() // 4)
+        planes = planes_for(*largest_sides(views))
+        nbytes = nbytes or min(
+            POOL_BYTES, (device.free_bytes() if resident else available_memory()) // 4
+        )
         self.slots = int(np.clip(nbytes // np.prod(planes), 1, len(views)))
-        self.holds_all = self.slots == len(views)
-        self.buffer = device.allocate((self.slots, *planes), np.uint8)
+        self.holds_all, self.resident = self.slots == len(views), resident
+        self.buffer = device.allocate((self.slots if resident else 1, *planes), np.uint8)
+        self._on_host: dict[int, Array] = {}
         self._device, self._views = device, views
         self._shrink = 1
         self._slot_of: OrderedDict[int, int] = OrderedDict()
@@ -54,11 +71,18 @@ class TargetPool:
         for index, pixels in zip(missing, pictures, strict=True):
             is_full = len(self._slot_of) == self.slots
             slot = self._slot_of.popitem(last=False)[1] if is_full else len(self._slot_of)
-            self._device.write(
-                self.buffer[slot : slot + 1], as_planes(pixels, self.buffer.shape[1:])[None]
-            )
+            planes = as_planes(pixels, self.buffer.shape[1:])[None]
+            if self.resident:
+                self._device.write(self.buffer[slot : slot + 1], planes)
+            else:
+                self._on_host[slot] = planes
             self._slot_of[index] = slot
         return [self._slot_of[index] for index in wanted]
+
+    def upload(self, slot: int) -> None:
+        """Put a view of the host's pool in the device's one slot."""
+        with self._device.section(TARGET_UPLOAD):
+            self._device.write(self.buffer, self._on_host[slot])
 
 
 def as_planes(pixels: Array, shape: Shape) -> Array:

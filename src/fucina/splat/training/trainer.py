@@ -7,15 +7,19 @@ import numpy as np
 
 from fucina.device import Device, Program
 from fucina.device.buffer import Array
-from fucina.splat.kernels.launcher import Launcher, Variants
+from fucina.errors import InputError
+from fucina.evidence.variants import Choices
+from fucina.splat.kernels.canvas import Canvas
+from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.layout import STEP
-from fucina.splat.kernels.pipeline import Canvas, Pipeline, room_for_pairs
+from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
+from fucina.splat.kernels.work import record
 from fucina.splat.scenes import Points, View
-from fucina.splat.training.model import Model, Tables
+from fucina.splat.training.model import Held, Model, Tables
 from fucina.splat.training.recipe import Recipe, Schedule, Settings
 from fucina.splat.training.refinement import choose_parents
 from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkward_units
-from fucina.splat.training.targets import TargetPool
+from fucina.splat.training.targets import TargetPool, largest_sides
 
 _PLANNED_STEPS = 256
 
@@ -42,7 +46,10 @@ class Snapshot:
 
 
 class Trainer:
-    """`pairs` and `pool_bytes` change how much memory it starts with, and none of its results."""
+    """`pairs` and `targets` change how much memory it starts with, and none of its results.
+
+    `held` is the snapshot's tables, where they are on the device already.
+    """
 
     program: Program
     """One whole step. A replay from outside, as for a profile, repeats one of the latest steps."""
@@ -52,9 +59,10 @@ class Trainer:
         device: Device,
         views: Sequence[View],
         snapshot: Snapshot,
-        variants: Variants | None = None,
+        choices: Choices | None = None,
         pairs: int = 1 << 20,
-        pool_bytes: int | None = None,
+        targets: TargetPool | None = None,
+        held: Held | None = None,
     ) -> None:
         cameras = [view.camera for view in views]
         self.schedule = Schedule(snapshot.settings, snapshot.recipe, cameras, snapshot.scene_size)
@@ -62,12 +70,19 @@ class Trainer:
         self.loss = float("nan")
         """That of the latest step."""
         self._device = device
-        width, height = max(c.width for c in cameras), max(c.height for c in cameras)
-        self._canvas = Canvas(device, Launcher(device.backend, variants), width, height)
-        self._targets = TargetPool(device, views, self._canvas.image.shape, pool_bytes)
+        self._launcher = launcher = Launcher(device.backend, choices)
+        self.canvas = Canvas(device, launcher, *largest_sides(views))
+        resident = launcher.choices["targets"] == "resident"
+        self.targets = targets or TargetPool(device, views, resident)
         self._plan = device.allocate((_PLANNED_STEPS,), STEP)
-        self.model = Model(device, self._canvas, snapshot.tables)
+        self.model = Model(device, self.canvas, held or snapshot.tables)
         self._record(pairs)
+        kernels = {x.kernel.name for x in (*self.program.launches, *self.model.launches())}
+        if unused := sorted(launcher.choices.edits.keys() - kernels):
+            raise InputError(
+                f"With these variants, training has no kernel {unused[0]} for a file to replace. "
+                f"It has {', '.join(sorted(kernels))}."
+            )
 
     @property
     def finished(self) -> bool:
@@ -80,55 +95,72 @@ class Trainer:
     def advance(self, steps: int) -> None:
         """Take so many steps, or those that are left. How a run is cut up changes nothing."""
         end = min(self.step + steps, self.schedule.settings.steps)
-        slots = self._targets.slots
-        most = _PLANNED_STEPS if self._targets.holds_all else min(slots, _PLANNED_STEPS)
+        slots = self.targets.slots
+        most = _PLANNED_STEPS if self.targets.holds_all else min(slots, _PLANNED_STEPS)
         while self.step < end:
             stop = min(end, self.schedule.next_stop(self.step), self.step + most)
-            plan = self.schedule.plan(self.step, stop)
-            wanted = self.schedule.views[self.step : stop].tolist()
-            plan["target"] = self._targets.fetch(wanted, self.schedule.shrink(self.step))
-            self._replay(plan)
-            self.step = stop
+            self.take_steps(stop)
             if self.schedule.refines_after(stop):
-                self._refine()
+                self.refine()
 
-    def _replay(self, plan: Array) -> None:
-        device, canvas = self._device, self._canvas
+    def take_steps(self, stop: int) -> None:
+        """Go on to `stop` by one plan, which must not pass the schedule's next stop."""
+        with self._device.section("planning"):
+            plan = self.schedule.plan(self.step, stop)
+        self._replay(plan, self.fetch_targets(stop))
+        self.step = stop
+
+    def fetch_targets(self, stop: int) -> list[int]:
+        """Return the pool's slots for the steps from this one to `stop`, reading what it lacks."""
+        wanted = self.schedule.views[self.step : stop].tolist()
+        with self._device.section("reading photographs"):
+            return self.targets.fetch(wanted, self.schedule.shrink(self.step))
+
+    def _replay(self, plan: Array, slots: list[int]) -> None:
+        device, canvas, resident = self._device, self.canvas, self.targets.resident
+        plan["target"] = slots if resident else 0
         last = plan[-1]
         while len(plan):
             device.write(self._plan, plan[np.arange(_PLANNED_STEPS) % len(plan)])
             device.write(canvas.step, plan[:1])
             for count in ("steps", "overflow"):
                 device.write(canvas.count(count), np.zeros(1, np.int32))
-            for _ in range(len(plan)):
+            for slot in slots:
+                if not resident:
+                    self.targets.upload(slot)
                 self.program.replay()
             state = device.read(canvas.state)[0]
-            plan = plan[state["steps"] :]
+            plan, slots = plan[state["steps"] :], slots[state["steps"] :]
             if state["overflow"]:
-                self._record(room_for_pairs(int(state["pairs_needed"]), device))
+                self._record(room_for_pairs(int(state["pairs_needed"]), device, self._launcher))
         errors = device.read(canvas.errors).sum(axis=0, dtype=np.float64)
         self.loss = float(
             errors[:3].sum(axis=0) @ (last["l1_weight"], last["ssim_weight"])
             + errors[3, 0] * last["alpha_weight"]
         )
 
-    def _refine(self) -> None:
+    def refine(self) -> None:
+        """Prune, split and fade, as after this step."""
         settings, recipe = self.schedule.settings, self.schedule.recipe
         progress = self.step / settings.steps
         random = np.random.default_rng([settings.seed, 2, self.step])
         limit = max(self.schedule.most_splats(self.step), self.model.count)
-        parents = choose_parents(self.model.survey(), recipe, progress, limit, random)
+        survey = self.model.survey()
+        with self._device.section("refinement"):
+            parents = choose_parents(survey, recipe, progress, limit, random)
         self.model.resample(parents, recipe.opacity_decay * (1 - progress))
         if self.model.parameters is not self._pipeline.parameters:
             self._record(self._pipeline.pairs)
 
     def _record(self, pairs: int) -> None:
-        self._pipeline = pipeline = Pipeline(self._canvas, self.model.parameters, pairs)
-        self.program = self._device.record(
+        self._pipeline = pipeline = Pipeline(self.canvas, self.model.parameters, pairs)
+        self.program = record(
+            self._device,
+            self._launcher.choices,
             [
                 *pipeline.forward(),
-                self._canvas.loss(self._targets.buffer),
+                *self.canvas.loss(self.targets.buffer),
                 *pipeline.backward_and_update(self.model.moments, self.model.statistics),
-                self._canvas.finish_step(self._plan),
-            ]
+                self.canvas.finish_step(self._plan),
+            ],
         )

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     int pair;
-    const Footprint *footprint;
+    const STORED_FOOTPRINT *footprint;
     RowSet rows;
 } Visit;
 
@@ -47,20 +47,18 @@ INLINE void open_strip(Strip *strip, const Step *step, int tile, int offset) {
 INLINE int plan_visits(const Operands *op, const Strip *strip, int first, int end, Visit *visits) {
     int count = 0;
     for (int start = first; start < MIN(end, first + BATCH); start += LANES) {
-        const Footprint *footprints[LANES];
+        const STORED_FOOTPRINT *footprints[LANES];
         Ellipse ellipses = {0};
         for_each_lane(i) {
-            const int later = op->pair_splats[MIN(start + i + BATCH, end - 1)];
-            prefetch(&op->footprints[later].x);
-            prefetch(&op->footprints[later].stretch);
-            const Footprint *f = op->footprints + op->pair_splats[MIN(start + i, end - 1)];
-            footprints[i] = f;
-            ellipses.x[i] = f->x;
-            ellipses.y[i] = f->y - strip->top;
-            ellipses.slope[i] = f->slope;
-            ellipses.half_width[i] = f->half_width;
-            ellipses.crest[i] = f->crest;
-            ellipses.stretch[i] = f->stretch;
+            prefetch_record(op->footprints + op->pair_splats[MIN(start + i + BATCH, end - 1)]);
+            footprints[i] = op->footprints + op->pair_splats[MIN(start + i, end - 1)];
+            const Footprint f = load_footprint(footprints[i]);
+            ellipses.x[i] = f.x;
+            ellipses.y[i] = f.y - strip->top;
+            ellipses.slope[i] = f.slope;
+            ellipses.half_width[i] = f.half_width;
+            ellipses.crest[i] = f.crest;
+            ellipses.stretch[i] = f.stretch;
         }
         const Span span = rows_reached(&ellipses, splat_i32(strip->left), LANES, strip->rows);
         for (int i = 0; i < MIN(LANES, end - start); i++) {
@@ -89,7 +87,7 @@ INLINE void close_ended_rows(Strip *strip, const Visit *visits, int count) {
 // than the processor can look ahead.
 INLINE void list_alphas(const Strip *strip, const Visit *visits, int count, real *alphas) {
     for (int i = 0; i < count; i++) {
-        const Footprint f = *visits[i].footprint;
+        const Footprint f = load_footprint(visits[i].footprint);
         const Column column = column_of(&f, strip->x);
         for (RowSet rows = visits[i].rows; rows; rows &= rows - 1)
             *alphas++ = alpha_at(&f, &column, strip->y[__builtin_ctzll(rows)] - column.line);
@@ -111,7 +109,7 @@ static void blend_strip(const Operands *op, Strip *strip, int first, int end) {
         const int count = plan_visits(op, strip, first, end, visits);
         list_alphas(strip, visits, count, alphas);
         for (int i = 0; i < count; i++) {
-            const Footprint f = *visits[i].footprint;
+            const Footprint f = load_footprint(visits[i].footprint);
             for (RowSet rows = visits[i].rows; rows; rows &= rows - 1) {
                 const int row = __builtin_ctzll(rows);
                 add_colour(&f, hit_pixel(*alpha++, strip->transmittance + row).weight, rgba[row]);
@@ -137,8 +135,10 @@ KERNEL void blend_forward(const Operands *op, Worker *worker) {
 
 #elif defined(BLEND_BACKWARD)
 
-INLINE void add_across_lanes(Sums *sums, const real totals[SUM_FIELDS]) {
+INLINE void add_across_lanes(Sums *sums, const Running running[SUM_FIELDS]) {
     float *fields = (float *)sums;
+    real totals[SUM_FIELDS];
+    UNROLL for (int field = 0; field < SUM_FIELDS; field++) { totals[field] = running[field].sum; }
 #if SIMD_AVX2
     const real low =
         _mm256_hadd_ps(_mm256_hadd_ps(totals[0], totals[1]), _mm256_hadd_ps(totals[2], totals[3]));
@@ -153,6 +153,35 @@ INLINE void add_across_lanes(Sums *sums, const real totals[SUM_FIELDS]) {
         fields[field] += sum_lanes(totals[field]);
     }
 #endif
+}
+
+INLINE void add_atomically(float *target, float term) {
+    float old, sum;
+    __atomic_load(target, &old, __ATOMIC_RELAXED);
+    do
+        sum = old + term;
+    while (term != 0 && !__atomic_compare_exchange(target, &old, &sum, true, __ATOMIC_RELAXED,
+                                                   __ATOMIC_RELAXED));
+}
+
+// Hands on some sums of a pair, and clears them.
+INLINE void flush(const Operands *op, int pair, ColumnSums *sums, real dx) {
+    Running totals[SUM_FIELDS] = {0};
+    add_column(totals, sums, dx);
+    *sums = (ColumnSums){0};
+    float *fields = (float *)(op->sums + op->pair_splats[pair]);
+    if (BACKWARD_SUMS == BY_TILE) {
+        add_across_lanes(op->pair_sums + pair, totals);
+    } else if (BACKWARD_SUMS == BY_SUBGROUP) {
+        Sums reduced = {0};
+        add_across_lanes(&reduced, totals);
+        for (int field = 0; field < SUM_FIELDS; field++)
+            add_atomically(fields + field, ((const float *)&reduced)[field]);
+    } else {
+        for (int field = 0; field < SUM_FIELDS; field++)
+            for (unsigned lanes = lane_bits(totals[field].sum != 0.0f); lanes; lanes &= lanes - 1)
+                add_atomically(fields + field, totals[field].sum[__builtin_ctz(lanes)]);
+    }
 }
 
 INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bool scores) {
@@ -170,7 +199,7 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
         const int count = plan_visits(op, strip, first, end, visits);
         list_alphas(strip, visits, count, alphas);
         for (int i = 0; i < count; i++) {
-            const Footprint f = *visits[i].footprint;
+            const Footprint f = load_footprint(visits[i].footprint);
             const Column column = column_of(&f, strip->x);
             const Pull pull = pull_of(&f, column.dx, width, height);
             ColumnSums sums = {0};
@@ -182,10 +211,11 @@ INLINE void blend_strip(const Operands *op, Strip *strip, int first, int end, bo
                 add_pixel(&sums, dl, hit.weight, by_power, pixels[row].by_rgba);
                 if (scores)
                     add_score(&sums, pull, dl, by_power, pixels[row].score_weight);
+                if (BACKWARD_SUMS == BY_PIXEL)
+                    flush(op, visits[i].pair, &sums, column.dx);
             }
-            real totals[SUM_FIELDS] = {0};
-            add_column(totals, &sums, column.dx);
-            add_across_lanes(op->pair_sums + visits[i].pair, totals);
+            if (BACKWARD_SUMS != BY_PIXEL)
+                flush(op, visits[i].pair, &sums, column.dx);
         }
         close_ended_rows(strip, visits, count);
     }
@@ -217,7 +247,8 @@ KERNEL void blend_backward(const Operands *op, Worker *worker) {
     const unsigned mode = flush_subnormals();
     for_each_task(tile, worker, tile_count(op->step)) {
         const int first = op->tile_starts[tile], end = op->tile_starts[tile + 1];
-        memset(op->pair_sums + first, 0, (end - first) * sizeof(Sums));
+        if (BACKWARD_SUMS == BY_TILE)
+            memset(op->pair_sums + first, 0, (end - first) * sizeof(Sums));
         for (int offset = 0; offset < TILE_WIDTH && first < end; offset += LANES) {
             Strip strip;
             open_strip(&strip, op->step, tile, offset);
@@ -227,8 +258,10 @@ KERNEL void blend_backward(const Operands *op, Worker *worker) {
                 blend_strip(op, &strip, first, end, false);
         }
     }
-    barrier(worker);
-    gather_sums(op, worker);
+    if (BACKWARD_SUMS == BY_TILE) {
+        barrier(worker);
+        gather_sums(op, worker);
+    }
     restore_mode(mode);
 }
 

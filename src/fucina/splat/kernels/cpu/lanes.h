@@ -43,6 +43,27 @@ INLINE uint32_t float_bits(float value) {
     return bits;
 }
 
+INLINE void to_halves(uint32_t words[4], const float values[8]) {
+    half halves[8];
+    for (int i = 0; i < 8; i += LANES)
+        store_f16(halves + i, load(values + i));
+    memcpy(words, halves, 8 * sizeof(half));
+}
+INLINE void from_halves(float values[8], const uint32_t words[4]) {
+    half halves[8];
+    memcpy(halves, words, sizeof halves);
+    for (int i = 0; i < 8; i += LANES)
+        store(values + i, load_f16(halves + i));
+}
+
+// Takes `count` places from a counter that all threads share, and returns the first.
+INLINE uint64_t claim(uint64_t *counter, uint64_t count) {
+    return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
+}
+
+// A record of a cache line or less lies in at most two.
+#define prefetch_record(source) (prefetch(source), prefetch((const char *)((source) + 1) - 1))
+
 // Row by row is no order that a processor foresees. So the vectors of one group of splats each ask
 // for their share of the next group of an array of `rows` rows.
 INLINE void ask_for_next_group(const float *array, int first, int rows) {

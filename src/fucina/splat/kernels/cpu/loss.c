@@ -2,17 +2,19 @@
 //
 // The gradient at a pixel needs the SSIM of every window that holds it, so a patch works out the
 // windows within RADIUS of it, from the pixels within MARGIN.
+//
+// SSIM_FORWARD works out the patch's own windows alone, and leaves their slopes in memory.
+// SSIM_BACKWARD goes on from there.
 #include "lanes.h"
 
 #include "../shared/loss.h"
 
 enum {
-    MARGIN = 2 * RADIUS,
-    APRON = 16, // MARGIN, rounded up to whole vectors. Column APRON is the patch's first.
+    APRON = CEIL_DIV(MARGIN, 8) * 8, // Whole vectors. Column APRON is the patch's first.
     HALF_APRON = 8,
     STRIDE = PATCH + 2 * APRON,
     PIXEL_ROWS = PATCH + 2 * MARGIN,
-    WINDOW_ROWS = PATCH + 2 * RADIUS,
+    WINDOW_ROWS = PATCH + 2 * REACH,
 };
 
 typedef struct {
@@ -70,16 +72,100 @@ static float compare_windows(const Step *step, Patch *patch) {
             }
             const real ssim = similarity(means, slopes);
             const mask inside =
-                in_image(step, patch->left - APRON + column, patch->top - RADIUS + row);
+                in_image(step, patch->left - APRON + column, patch->top - REACH + row);
             UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
                 store(&patch->slopes[map][row][column], where(inside, slopes[map]));
             }
-            if (row >= RADIUS && row < RADIUS + PATCH && column >= APRON && column < APRON + PATCH)
+            if (row >= REACH && row < REACH + PATCH && column >= APRON && column < APRON + PATCH)
                 dissimilarity += where(inside, 1.0f - ssim);
         }
     }
     return sum_lanes(dissimilarity);
 }
+
+INLINE void place_patch(const Operands *op, int task, Patch *patch) {
+    const int across = CEIL_DIV(op->pitch, PATCH);
+    patch->left = task / 4 % across * PATCH;
+    patch->top = task / 4 / across * PATCH;
+}
+
+INLINE int task_count(const Operands *op) {
+    return 4 * CEIL_DIV(op->pitch, PATCH) * CEIL_DIV(op->rows, PATCH);
+}
+
+#if defined(SSIM_FORWARD)
+
+// The slopes of windows in which the pictures are equal cancel, so they may be zero.
+static void store_slopes(const Operands *op, int c, const Patch *patch, bool differs) {
+    const size_t bytes = MIN(PATCH, op->step->width - patch->left) * sizeof(float);
+    for (int map = 0; map < SLOPE_MAPS; map++) {
+        for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
+            float *target = op->slopes + slope_place(op, c, map, patch->left, patch->top + row);
+            differs ? memcpy(target, &patch->slopes[map][row][APRON], bytes)
+                    : memset(target, 0, bytes);
+        }
+    }
+}
+
+KERNEL void ssim_forward(const Operands *op, Worker *worker) {
+    const unsigned mode = flush_subnormals();
+    for_each_task(task, worker, task_count(op)) {
+        const Channel channel = channel_of(op, task % 4);
+        Patch patch;
+        place_patch(op, task, &patch);
+        float *errors = op->errors + 2 * task;
+        errors[0] = errors[1] = 0;
+        if (task % 4 == 3 || patch.left >= op->step->width || patch.top >= op->step->height)
+            continue;
+        const bool differs = load_patch(op, &channel, &patch);
+        if (differs)
+            errors[1] = compare_windows(op->step, &patch);
+        store_slopes(op, task % 4, &patch, differs);
+    }
+    restore_mode(mode);
+}
+
+#else
+
+#if defined(SSIM_BACKWARD)
+// Fills in what `write_gradient` reads. Returns whether any slope is not zero.
+static bool prepare_patch(const Operands *op, int task, const Channel *channel, Patch *patch) {
+    mask matters = {0};
+    for (int row = 0; row < WINDOW_ROWS; row++) {
+        for (int column = HALF_APRON; column < STRIDE - HALF_APRON; column += LANES) {
+            const int x = patch->left - APRON + column, y = patch->top - REACH + row;
+            const mask inside = in_image(op->step, x, y);
+            UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
+                const int64_t place = lane(inside, 0) ? slope_place(op, task % 4, map, x, y) : 0;
+                const real slopes = where(inside, load(op->slopes + place));
+                matters |= slopes != 0.0f;
+                store(&patch->slopes[map][row][column], slopes);
+            }
+        }
+    }
+    if (!in_any_lane(matters))
+        return false;
+    for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
+        for (int column = 0; column < MIN(PATCH, op->step->width - patch->left); column += LANES) {
+            const mask inside = in_image(op->step, patch->left + column, patch->top + row);
+            const int64_t pixel = (patch->top + row) * op->pitch + patch->left + column;
+            store(&patch->maps[MEAN_X][MARGIN + row][APRON + column],
+                  where(inside, rendered_at(channel, pixel)));
+            store(&patch->maps[MEAN_Y][MARGIN + row][APRON + column],
+                  where(inside, target_at(channel, pixel)));
+        }
+    }
+    return true;
+}
+#else
+// The same from the pictures, with the task's sum of 1 - SSIM. Returns whether they differ.
+static bool prepare_patch(const Operands *op, int task, const Channel *channel, Patch *patch) {
+    const bool differs = load_patch(op, channel, patch);
+    if (differs)
+        op->errors[2 * task + 1] = compare_windows(op->step, patch);
+    return differs;
+}
+#endif
 
 // Returns the sum of absolute errors.
 static float write_gradient(const Operands *op, const Patch *patch, float *gradient) {
@@ -126,24 +212,23 @@ static float compare_alpha(const Operands *op, const Channel *channel, const Pat
     return sum_lanes(error);
 }
 
-KERNEL void loss(const Operands *op, Worker *worker) {
-    const int across = CEIL_DIV(op->pitch, PATCH), down = CEIL_DIV(op->rows, PATCH);
+KERNEL void KERNEL_NAME(const Operands *op, Worker *worker) {
     const unsigned mode = flush_subnormals();
-    for_each_task(task, worker, 4 * across * down) {
+    for_each_task(task, worker, task_count(op)) {
         const int c = task % 4;
         const Channel channel = channel_of(op, c);
         Patch patch;
-        patch.left = task / 4 % across * PATCH;
-        patch.top = task / 4 / across * PATCH;
+        place_patch(op, task, &patch);
         float *errors = op->errors + 2 * task;
+#if defined(LOSS)
         errors[0] = errors[1] = 0;
+#endif
         if (patch.left >= op->step->width || patch.top >= op->step->height)
             continue;
         float *gradient = op->image_gradient + (c * op->rows + patch.top) * op->pitch + patch.left;
         if (c == 3) {
             errors[0] = compare_alpha(op, &channel, &patch, gradient);
-        } else if (load_patch(op, &channel, &patch)) {
-            errors[1] = compare_windows(op->step, &patch);
+        } else if (prepare_patch(op, task, &channel, &patch)) {
             errors[0] = write_gradient(op, &patch, gradient);
         } else {
             clear_gradient(op, &patch, gradient); // Equal pictures are the loss's minimum.
@@ -151,3 +236,5 @@ KERNEL void loss(const Operands *op, Worker *worker) {
     }
     restore_mode(mode);
 }
+
+#endif

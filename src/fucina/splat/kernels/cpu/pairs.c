@@ -1,5 +1,6 @@
 // Lists the pairs of a tile and a splat that reaches it, nearest splat first, as three kernels.
 // A splat's rank is its place in depth order, and a task is a chunk of CHUNK ranks.
+// APPEND_PAIRS lists them in one kernel, in no order.
 #include "lanes.h"
 
 #if defined(SCAN_PAIRS)
@@ -18,6 +19,24 @@ KERNEL void scan_pairs(const Operands *op, Worker *worker) {
     publish_pairs(op->state, total, op->pair_capacity);
 }
 
+#elif defined(APPEND_PAIRS)
+
+#include "../shared/append_pairs.h"
+
+// Unless each pair takes its own atomic, a group of splats takes one for all of its.
+KERNEL void append_pairs(const Operands *op, Worker *worker) {
+    for_each_task(chunk, worker, CEIL_DIV(op->state->splats, CHUNK)) {
+        for (int first = chunk * CHUNK; first < (chunk + 1) * CHUNK; first += GROUP) {
+            int before[GROUP + 1] = {0};
+            for (int i = 0; i < GROUP && !CLAIMS_EACH_PAIR; i++)
+                before[i + 1] = before[i] + pairs_of(op, first + i);
+            const uint64_t place = before[GROUP] ? claim(op->claimed, before[GROUP]) : 0;
+            for (int i = 0; i < GROUP; i++)
+                append_splat(op, first + i, place + before[i]);
+        }
+    }
+}
+
 #else
 
 #include "../shared/footprint.h"
@@ -25,12 +44,9 @@ KERNEL void scan_pairs(const Operands *op, Worker *worker) {
 enum { LOOK_AHEAD = 12 };
 
 // Depth order is no order in memory, so each footprint is asked for well before it is needed.
-INLINE const Footprint *footprint_at(const Operands *op, int rank) {
-    const Footprint *later =
-        op->footprints + op->splat_ids[MIN(rank + LOOK_AHEAD, op->state->splats - 1)];
-    prefetch(&later->x);
-    prefetch(&later->stretch);
-    return op->footprints + op->splat_ids[rank];
+INLINE Footprint footprint_at(const Operands *op, int rank) {
+    prefetch_record(op->footprints + op->splat_ids[MIN(rank + LOOK_AHEAD, op->state->splats - 1)]);
+    return load_footprint(op->footprints + op->splat_ids[rank]);
 }
 
 #if defined(COUNT_PAIRS)
@@ -40,9 +56,11 @@ KERNEL void count_pairs(const Operands *op, Worker *worker) {
     for_each_task(chunk, worker, CEIL_DIV(count, CHUNK)) {
         int32_t total = 0;
         for (int rank = chunk * CHUNK, end = MIN(count, rank + CHUNK); rank < end; rank++) {
-            const bool hidden = op->depth_keys[rank] == HIDDEN;
-            op->pair_counts[rank] =
-                hidden ? 0 : tiles_reached(footprint_at(op, rank), width, height);
+            op->pair_counts[rank] = 0;
+            if (op->depth_keys[rank] != HIDDEN) {
+                const Footprint f = footprint_at(op, rank);
+                op->pair_counts[rank] = tiles_reached(&f, width, height);
+            }
             total += op->pair_counts[rank];
         }
         op->chunk_pairs[chunk] = total;
@@ -53,7 +71,8 @@ KERNEL void count_pairs(const Operands *op, Worker *worker) {
 
 INLINE void emit_splat(const Operands *op, int rank, int32_t pair) {
     const int width = op->step->width, height = op->step->height, splat = op->splat_ids[rank];
-    const Ellipse ellipse = ellipse_of(footprint_at(op, rank));
+    const Footprint f = footprint_at(op, rank);
+    const Ellipse ellipse = ellipse_of(&f);
     const Span columns = tile_columns(&ellipse, width);
     for (int first = columns.first[0]; first < columns.end[0]; first += LANES) {
         const Span rows = tile_rows(&ellipse, count_from(first), height);

@@ -49,7 +49,7 @@ template <int RUN, typename Blend> INLINE void walk(const Operands &op, Tile &ti
         return first + lane_index() < tile.end_pair ? op.pair_splats[first + lane_index()] : -1;
     };
     const auto footprint_of = [&](int splat) {
-        return splat >= 0 ? load_record(op.footprints + splat) : Footprint{0, 0, 0, -1000};
+        return splat >= 0 ? load_footprint(op.footprints + splat) : Footprint{0, 0, 0, -1000};
     };
     int splat = splat_at(tile.first_pair), later_splat = splat_at(tile.first_pair + WARP);
     Footprint footprint = footprint_of(splat);
@@ -71,18 +71,41 @@ template <int RUN, typename Blend> INLINE void walk(const Operands &op, Tile &ti
 
 #if defined(BLEND_FORWARD)
 
+#if HALF_SUMS
+// A pixel's four sums as two pairs of halves. Its transmittance stays a float.
+struct Colour {
+    half2 red_green, blue_alpha;
+
+    METHOD void add(const Footprint &f, float weight) {
+        const half2 twice = to_half2(weight, weight);
+        red_green = half2_fma(twice, to_half2(f.colour[0], f.colour[1]), red_green);
+        blue_alpha = half2_fma(twice, to_half2(f.colour[2], 1), blue_alpha);
+    }
+    METHOD float operator[](int c) const {
+        const float2 pair = to_float2(c < 2 ? red_green : blue_alpha);
+        return c % 2 ? pair.y : pair.x;
+    }
+};
+#else
+struct Colour {
+    float rgba[4];
+
+    METHOD void add(const Footprint &f, float weight) { add_colour(&f, weight, rgba); }
+    METHOD float operator[](int c) const { return rgba[c]; }
+};
+#endif
+
 KERNEL void __launch_bounds__(THREADS) blend_forward(const Operands op) {
     constexpr int RUN = 8;
     Tile tile(op);
-    float rgba[OWN][4] = {};
+    Colour rgba[OWN] = {};
     walk<RUN>(op, tile, [&](const Footprint *footprints, const int *) {
         UNROLL for (int i = 0; i < RUN; i++) {
             const Footprint f = load_record(footprints + i);
             const Column column = column_of(&f, tile.x + 0.5f);
             UNROLL for (int p = 0; p < OWN; p++) {
                 const float dl = tile.centre_y(p) - column.line;
-                add_colour(&f, hit_pixel(alpha_at(&f, &column, dl), tile.transmittance + p).weight,
-                           rgba[p]);
+                rgba[p].add(f, hit_pixel(alpha_at(&f, &column, dl), tile.transmittance + p).weight);
             }
         }
     });
@@ -115,7 +138,7 @@ struct Exchange {
 
 template <bool SCORES>
 INLINE void sum_by_splat(const Operands &op, const Tile &tile, const Exchange &exchange,
-                         const Footprint &f, float totals[SUM_FIELDS]) {
+                         const Footprint &f, Running totals[SUM_FIELDS]) {
     UNROLL for (int c = 0; c < SHARED_COLUMNS; c++) {
         const int x = lane_index() / RUN * SHARED_COLUMNS + c;
         const Column column = column_of(&f, tile.left + x + 0.5f);
@@ -139,11 +162,11 @@ INLINE void sum_by_splat(const Operands &op, const Tile &tile, const Exchange &e
 
 // Turns the sums round once more, so that one atomic instruction covers whole records.
 INLINE void flush(const Operands &op, Exchange &exchange, const int *splats,
-                  const float totals[SUM_FIELDS]) {
+                  const Running totals[SUM_FIELDS]) {
     float *parts = reinterpret_cast<float *>(exchange.hits); // [SHARERS][RUN][SUM_FIELDS]
     __syncwarp();                                            // The hits have been read.
     UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
-        parts[lane_index() * SUM_FIELDS + field] = totals[field];
+        parts[lane_index() * SUM_FIELDS + field] = totals[field].sum;
     }
     __syncwarp();
     UNROLL for (int first = 0; first < RUN * SUM_FIELDS; first += WARP) {
@@ -181,7 +204,7 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
         }
         UNROLL for (int i = 0; i < RUN; i++) { exchange.hits[i][lane_index()] = hits[i]; }
         __syncwarp();
-        float totals[SUM_FIELDS] = {};
+        Running totals[SUM_FIELDS] = {};
         const Footprint f = load_record(footprints + lane_index() % RUN);
         if (scores)
             sum_by_splat<true>(op, tile, exchange, f, totals);
@@ -193,7 +216,7 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
 
 #else
 
-// Each lane sums its own pixels. With BY_WARP, shuffles add up the lanes before any atomic.
+// Each lane sums its own pixels. With BY_SUBGROUP, shuffles add up the lanes before any atomic.
 INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[OWN]) {
     walk<1>(op, tile, [&](const Footprint *footprint, const int *splat) {
         const Footprint f = load_record(footprint);
@@ -208,18 +231,18 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
             if (op.step->scores)
                 add_score(&sums, pull, dl, by_power, pixels[p].score_weight);
         }
-        float totals[SUM_FIELDS] = {};
+        Running totals[SUM_FIELDS] = {};
         add_column(totals, &sums, column.dx);
-#if BACKWARD_SUMS == BY_WARP
+#if BACKWARD_SUMS == BY_SUBGROUP
         float own = 0; // Lane i flushes field i.
         UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
-            const float sum = warp_sum(totals[field]);
+            const float sum = warp_sum(totals[field].sum);
             own = lane_index() == field ? sum : own;
         }
         add_to_splat(op, *splat, lane_index(), own);
 #else
         UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
-            add_to_splat(op, *splat, field, totals[field]);
+            add_to_splat(op, *splat, field, totals[field].sum);
         }
 #endif
     });

@@ -50,6 +50,20 @@ INLINE int add_up(whole v) { return v; }
 INLINE void ask_for_next_group(const float *, int, int) {}
 INLINE uint32_t float_bits(float value) { return __float_as_uint(value); }
 
+INLINE void to_halves(uint32_t words[4], const float values[8]) {
+    UNROLL for (int i = 0; i < 4; i++) { words[i] = to_half2(values[2 * i], values[2 * i + 1]); }
+}
+INLINE void from_halves(float values[8], const uint32_t words[4]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float2 pair = to_float2(words[i]);
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+    }
+}
+
+// Takes `count` places from a counter that all threads share, and returns the first.
+INLINE uint64_t claim(uint64_t *counter, uint64_t count) { return atomicAdd(counter, count); }
+
 // Returns the sum of the values of the threads before this one, and that of the whole block.
 template <int BLOCK, typename T> INLINE T block_exclusive_sum(T value, T &total) {
     __shared__ T of_warp[BLOCK / WARP];

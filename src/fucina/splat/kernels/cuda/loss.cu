@@ -5,12 +5,15 @@
 // down, across, across, down. In each, a thread has a run of outputs along the blur, so that it
 // loads an input once for all of them, and holds them in registers until one tile of shared memory
 // is free.
+//
+// SSIM_FORWARD stops after two blurs, of the patch's own windows alone, and leaves their slopes in
+// memory. SSIM_BACKWARD goes on from there.
 #include "lanes.h"
 
 #include "../shared/loss.h"
 
 static_assert(PATCH == WARP && THREADS == 256, "the runs below share out the work");
-constexpr int WINDOWS = PATCH + 2 * RADIUS, PIXELS = WINDOWS + 2 * RADIUS;
+constexpr int WINDOWS = PATCH + 2 * REACH, PIXELS = WINDOWS + 2 * RADIUS;
 constexpr int STRIDE = PIXELS + 1; // Odd, so that lanes on different rows use different banks.
 constexpr int OWN = PATCH * PATCH / THREADS;
 
@@ -72,7 +75,7 @@ INLINE bool load_pictures(const Operands &op, const Channel &channel, int left, 
     float render[ROUNDS], target[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int place = min(round * THREADS + (int)threadIdx.x, PIXELS * PIXELS - 1);
-        const int x = left - 2 * RADIUS + place % PIXELS, y = top - 2 * RADIUS + place / PIXELS;
+        const int x = left - MARGIN + place % PIXELS, y = top - MARGIN + place / PIXELS;
         const bool inside = in_image(op.step, x, y);
         const int pixel = inside ? y * (int)op.pitch + x : 0;
         render[round] = where(inside, rendered_at(&channel, pixel));
@@ -91,7 +94,7 @@ INLINE bool load_pictures(const Operands &op, const Channel &channel, int left, 
 }
 
 INLINE void blur_pictures_down(Shared &shared) {
-    constexpr int RUN = 11;
+    constexpr int RUN = CEIL_DIV(WINDOWS, THREADS / PIXELS);
     const int column = threadIdx.x % PIXELS, first = threadIdx.x / PIXELS * RUN;
     float sums[RUN][MEAN_MAPS];
     if (first < WINDOWS) {
@@ -105,13 +108,13 @@ INLINE void blur_pictures_down(Shared &shared) {
 
 // Leaves the slopes of SSIM. Returns the sum of 1 - SSIM over the thread's pixels of the patch.
 INLINE float compare_windows(const Step *step, int left, int top, Shared &shared) {
-    constexpr int RUN = 7;
+    constexpr int RUN = WINDOWS / (THREADS / WINDOWS);
     const int row = threadIdx.x % WINDOWS, first = threadIdx.x / WINDOWS * RUN;
     float means[RUN][MEAN_MAPS], slopes[RUN][SLOPE_MAPS], dissimilarity = 0;
     if (first < WINDOWS) {
         blur_across(shared, row, first, means);
         UNROLL for (int i = 0; i < RUN; i++) {
-            const int x = first + i - RADIUS, y = row - RADIUS;
+            const int x = first + i - REACH, y = row - REACH;
             const bool inside = in_image(step, left + x, top + y);
             const float ssim = similarity(means[i], slopes[i]);
             UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
@@ -123,6 +126,53 @@ INLINE float compare_windows(const Step *step, int left, int top, Shared &shared
     publish(shared, first < WINDOWS, row, first, false, slopes);
     return dissimilarity;
 }
+
+#if defined(SSIM_FORWARD)
+
+KERNEL void __launch_bounds__(THREADS) ssim_forward(const Operands op) {
+    __shared__ Shared shared;
+    const int c = blockIdx.x % 4, patch = blockIdx.x / 4, across = CEIL_DIV((int)op.pitch, PATCH);
+    const int left = patch % across * PATCH, top = patch / across * PATCH;
+    float dissimilarity = 0;
+    if (c < 3 && in_image(op.step, left, top)) {
+        // The slopes of windows in which the pictures are equal cancel, so they may be zero.
+        const bool differs = load_pictures(op, channel_of(&op, c), left, top, shared);
+        if (differs) {
+            blur_pictures_down(shared);
+            dissimilarity = block_sum(compare_windows(op.step, left, top, shared));
+        }
+        for (int row = warp_index(); row < PATCH; row += THREADS / WARP) {
+            UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
+                if (in_image(op.step, left + lane_index(), top + row))
+                    op.slopes[slope_place(&op, c, map, left + lane_index(), top + row)] =
+                        differs ? shared.maps[map][row][lane_index()] : 0;
+            }
+        }
+    }
+    if (threadIdx.x == 0)
+        reinterpret_cast<float2 *>(op.errors)[blockIdx.x] = make_float2(0, dissimilarity);
+}
+
+#else
+
+#if defined(SSIM_BACKWARD)
+// Returns whether any slope is not zero.
+INLINE bool load_slopes(const Operands &op, int c, int left, int top, Shared &shared) {
+    bool matters = false;
+    UNROLL for (int first = 0; first < WINDOWS * WINDOWS; first += THREADS) {
+        const int place = min(first + (int)threadIdx.x, WINDOWS * WINDOWS - 1);
+        const int x = left - RADIUS + place % WINDOWS, y = top - RADIUS + place / WINDOWS;
+        UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
+            const float slope =
+                in_image(op.step, x, y) ? op.slopes[slope_place(&op, c, map, x, y)] : 0;
+            matters |= slope != 0;
+            if (first + threadIdx.x < WINDOWS * WINDOWS)
+                shared.maps[map][place / WINDOWS][place % WINDOWS] = slope;
+        }
+    }
+    return __syncthreads_or(matters);
+}
+#endif
 
 INLINE void blur_slopes_across(Shared &shared) {
     constexpr int RUN = 8;
@@ -138,16 +188,30 @@ INLINE void blur_slopes_across(Shared &shared) {
 INLINE float2 compare_colour(const Operands &op, const Channel &channel, int left, int top,
                              float gradients[OWN]) {
     __shared__ Shared shared;
+#if defined(SSIM_BACKWARD)
+    if (!load_slopes(op, blockIdx.x % 4, left, top, shared))
+#else
     if (!load_pictures(op, channel, left, top, shared))
+#endif
         return make_float2(0, 0); // Equal pictures are the loss's minimum.
     const int column = lane_index(), first = warp_index() * OWN;
     float x[OWN], y[OWN], slopes[OWN][SLOPE_MAPS], error = 0;
+#if defined(SSIM_BACKWARD)
     UNROLL for (int i = 0; i < OWN; i++) {
-        x[i] = shared.pictures[0][2 * RADIUS + first + i][2 * RADIUS + column];
-        y[i] = shared.pictures[1][2 * RADIUS + first + i][2 * RADIUS + column];
+        const bool inside = in_image(op.step, left + column, top + first + i);
+        const int pixel = inside ? (top + first + i) * (int)op.pitch + left + column : 0;
+        x[i] = where(inside, rendered_at(&channel, pixel));
+        y[i] = where(inside, target_at(&channel, pixel));
+    }
+    const float dissimilarity = threadIdx.x == 0 ? op.errors[2 * blockIdx.x + 1] : 0;
+#else
+    UNROLL for (int i = 0; i < OWN; i++) {
+        x[i] = shared.pictures[0][MARGIN + first + i][MARGIN + column];
+        y[i] = shared.pictures[1][MARGIN + first + i][MARGIN + column];
     }
     blur_pictures_down(shared);
     const float dissimilarity = compare_windows(op.step, left, top, shared);
+#endif
     blur_slopes_across(shared);
     blur_run(slopes, [&](int i, float *values) {
         UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
@@ -175,7 +239,7 @@ INLINE float2 compare_alpha(const Operands &op, const Channel &channel, int x, i
     return make_float2(error, 0);
 }
 
-KERNEL void __launch_bounds__(THREADS, 3) loss(const Operands op) {
+KERNEL void __launch_bounds__(THREADS, 3) KERNEL_NAME(const Operands op) {
     const int c = blockIdx.x % 4, patch = blockIdx.x / 4, across = CEIL_DIV((int)op.pitch, PATCH);
     const int left = patch % across * PATCH, top = patch / across * PATCH;
     const int x = left + lane_index(), first_y = top + warp_index() * OWN;
@@ -194,3 +258,5 @@ KERNEL void __launch_bounds__(THREADS, 3) loss(const Operands op) {
     if (threadIdx.x == 0)
         reinterpret_cast<float2 *>(op.errors)[blockIdx.x] = errors;
 }
+
+#endif

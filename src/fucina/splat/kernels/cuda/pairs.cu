@@ -1,5 +1,6 @@
 // Lists the pairs of a tile and a splat that reaches it, nearest splat first, as three kernels.
 // A splat's rank is its place in depth order. A block has a chunk of ranks, one for each thread.
+// APPEND_PAIRS lists them in one kernel, in no order.
 #include "lanes.h"
 
 #if defined(SCAN_PAIRS)
@@ -11,6 +12,23 @@ KERNEL void __launch_bounds__(THREADS) scan_pairs(const Operands op) {
     const int64_t total = scan_in_place<THREADS, int64_t>(op.chunk_pairs, chunks);
     if (threadIdx.x == 0)
         publish_pairs(op.state, total, op.pair_capacity);
+}
+
+#elif defined(APPEND_PAIRS)
+
+#include "../shared/append_pairs.h"
+
+// A thread has a splat. Unless each pair takes its own atomic, a warp takes one for all of its.
+KERNEL void __launch_bounds__(THREADS) append_pairs(const Operands op) {
+    const int splat = blockIdx.x * THREADS + threadIdx.x;
+    uint64_t place = 0;
+    if (!CLAIMS_EACH_PAIR) {
+        const int count = pairs_of(&op, splat), end = warp_inclusive_sum(count);
+        if (lane_index() == WARP - 1 && end > 0)
+            place = claim(op.claimed, end);
+        place = __shfl_sync(ALL_LANES, place, WARP - 1) + (end - count);
+    }
+    append_splat(&op, splat, place);
 }
 
 #else
@@ -29,7 +47,7 @@ KERNEL void __launch_bounds__(THREADS) count_pairs(const Operands op) {
     if (rank < splats) {
         const int splat = op.splat_ids[rank];
         if (op.depth_keys[rank] != HIDDEN) {
-            const Footprint f = load_record(op.footprints + splat);
+            const Footprint f = load_footprint(op.footprints + splat);
             count = tiles_reached(&f, op.step->width, op.step->height);
         }
         op.pair_counts[rank] = count;
@@ -62,7 +80,7 @@ KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
     const int splat = rank < splats ? op.splat_ids[rank] : 0;
     Span columns = {0, 0};
     if (count > 0) {
-        const Footprint f = load_record(op.footprints + splat);
+        const Footprint f = load_footprint(op.footprints + splat);
         ellipses[threadIdx.x] = ellipse_of(&f);
         columns = tile_columns(ellipses + threadIdx.x, width);
     }

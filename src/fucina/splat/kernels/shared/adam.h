@@ -18,6 +18,13 @@ INLINE real adam_move(real value, real *first, real gradient, real gain) {
     return mul_add(-gain, *first, value);
 }
 
+INLINE float shape_rate(const Step *step, int row) {
+    return row < SCALES    ? step->mean_rate
+           : row < QUATS   ? step->scale_rate
+           : row < OPACITY ? step->quat_rate
+                           : step->opacity_rate;
+}
+
 // Updates the rows before SH. Here and below all loads come first, to be in flight together.
 INLINE void adam_shape(float *parameters, float *moments, const Step *step,
                        const real gradients[SH]) {
@@ -28,10 +35,7 @@ INLINE void adam_shape(float *parameters, float *moments, const Step *step,
         seconds[row] = load_row(moments, SECOND_MOMENTS + row);
     }
     UNROLL for (int row = 0; row < SH; row++) {
-        const float rate = row < SCALES    ? step->mean_rate
-                           : row < QUATS   ? step->scale_rate
-                           : row < OPACITY ? step->quat_rate
-                                           : step->opacity_rate;
+        const float rate = shape_rate(step, row);
         const real gain = rate * adam_gain(step, seconds + row, gradients[row] * gradients[row]);
         store_row(parameters, row, adam_move(values[row], firsts + row, gradients[row], gain));
         store_row(moments, row, firsts[row]);

@@ -4,6 +4,8 @@
 // pass and needs nothing of it but the image. A pixel that has ended has a transmittance of zero.
 #pragma once
 
+#include "stored.h"
+
 #define LEAST_POWER -7.99435344f // log2(1 / 255)
 #define MOST_ALPHA 0.999f
 #define LEAST_TRANSMITTANCE 1e-4f
@@ -87,9 +89,32 @@ INLINE real hit_backward(const Footprint *f, Hit hit, PixelGradient *pixel) {
     return where(hit.varies, hit.weight * mul_add(-pixel->behind, reciprocal(hit.after), shade));
 }
 
+// A running sum. With KAHAN, what each addition rounds away is carried into the next.
+#if KAHAN
+typedef struct {
+    real sum, excess;
+} Running;
+
+INLINE void add_product(Running *running, real a, real b) {
+    const real term = mul_add(a, b, -running->excess), sum = running->sum + term;
+    running->excess = (sum - running->sum) - term;
+    running->sum = sum;
+}
+INLINE void add_term(Running *running, real term) { add_product(running, term, uniform(1)); }
+#else
+typedef struct {
+    real sum;
+} Running;
+
+INLINE void add_product(Running *running, real a, real b) {
+    running->sum = mul_add(a, b, running->sum);
+}
+INLINE void add_term(Running *running, real term) { running->sum += term; }
+#endif
+
 // Sums down a column of pixels. All the sums that involve `dx` follow from these.
 typedef struct {
-    real plain, dl, dl_dl, colour[3], score;
+    Running plain, dl, dl_dl, colour[3], score;
 } ColumnSums;
 
 // The exponent's gradient by the splat's centre, with the image's sides as units, is
@@ -109,31 +134,28 @@ INLINE Pull pull_of(const Footprint *f, real dx, float width, float height) {
 
 INLINE void add_pixel(ColumnSums *sums, real dl, real weight, real by_power, const real by_rgb[3]) {
     const real moment = by_power * dl;
-    sums->plain += by_power;
-    sums->dl += moment;
-    sums->dl_dl = mul_add(moment, dl, sums->dl_dl);
-    UNROLL for (int c = 0; c < 3; c++) {
-        sums->colour[c] = mul_add(weight, by_rgb[c], sums->colour[c]);
-    }
+    add_term(&sums->plain, by_power);
+    add_term(&sums->dl, moment);
+    add_product(&sums->dl_dl, moment, dl);
+    UNROLL for (int c = 0; c < 3; c++) { add_product(sums->colour + c, weight, by_rgb[c]); }
 }
 
 INLINE void add_score(ColumnSums *sums, Pull pull, real dl, real by_power, real score_weight) {
     const real x = mul_add(pull.tilt, dl, pull.across), y = pull.down * dl;
-    sums->score =
-        mul_add(magnitude(by_power) * score_weight, root(mul_add(x, x, y * y)), sums->score);
+    add_product(&sums->score, magnitude(by_power) * score_weight, root(mul_add(x, x, y * y)));
 }
 
 enum { SUM_FIELDS = 10 };
 
 // Adds a column to `totals`, which are in the order of the fields of `Sums`.
-INLINE void add_column(real totals[SUM_FIELDS], const ColumnSums *sums, real dx) {
-    const real moment = sums->plain * dx;
-    totals[0] += sums->plain;
-    totals[1] += moment;
-    totals[2] += sums->dl;
-    totals[3] += moment * dx;
-    totals[4] += sums->dl * dx;
-    totals[5] += sums->dl_dl;
-    UNROLL for (int c = 0; c < 3; c++) { totals[6 + c] += sums->colour[c]; }
-    totals[9] += sums->score;
+INLINE void add_column(Running totals[SUM_FIELDS], const ColumnSums *sums, real dx) {
+    const real moment = sums->plain.sum * dx;
+    add_term(totals + 0, sums->plain.sum);
+    add_term(totals + 1, moment);
+    add_term(totals + 2, sums->dl.sum);
+    add_term(totals + 3, moment * dx);
+    add_term(totals + 4, sums->dl.sum * dx);
+    add_term(totals + 5, sums->dl_dl.sum);
+    UNROLL for (int c = 0; c < 3; c++) { add_term(totals + 6 + c, sums->colour[c].sum); }
+    add_term(totals + 9, sums->score.sum);
 }

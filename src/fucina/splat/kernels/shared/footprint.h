@@ -4,6 +4,8 @@
 // that leaves a compiler no rounding to choose.
 #pragma once
 
+#include "stored.h"
+
 typedef struct {
     real x, y, slope, half_width, crest, stretch;
 } Ellipse;

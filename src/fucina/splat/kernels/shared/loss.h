@@ -4,6 +4,13 @@
 
 enum { RADIUS = 5, TAPS = 2 * RADIUS + 1 };
 
+// How far outside its patch a task looks at windows, and at pixels.
+#if defined(SSIM_FORWARD)
+enum { REACH = 0, MARGIN = RADIUS };
+#else
+enum { REACH = RADIUS, MARGIN = 2 * RADIUS };
+#endif
+
 // A Gaussian of sigma 1.5 that sums to 1.
 INLINE float tap_weight(int tap) {
     const float weights[RADIUS + 1] = {0.266011725f, 0.213005538f, 0.109360690f,
@@ -47,6 +54,11 @@ INLINE real signed_like(real v, float size) {
 enum { MEAN_X, MEAN_Y, MEAN_SQUARES, MEAN_PRODUCT, MEAN_MAPS };
 // Its derivatives by the three of them that depend on x.
 enum { BY_MEAN_X, BY_SQUARES, BY_PRODUCT, SLOPE_MAPS };
+
+// Where a slope waits between SSIM_FORWARD and SSIM_BACKWARD.
+INLINE int64_t slope_place(const Operands *op, int channel, int map, int x, int y) {
+    return ((channel * SLOPE_MAPS + map) * op->rows + y) * op->pitch + x;
+}
 
 INLINE void fill_maps(real x, real y, real maps[MEAN_MAPS]) {
     maps[MEAN_X] = x;

@@ -8,6 +8,10 @@
 #include "project_backward.h"
 #elif defined(ADAM)
 #include "adam_alone.h"
+#elif defined(TOTAL_CLAIMS)
+#include "total_claims.h"
+#elif defined(KEY_BY_DEPTH) || defined(KEY_BY_TILE)
+#include "rekey.h"
 #elif defined(FIND_TILE_STARTS)
 #include "find_tile_starts.h"
 #elif defined(FINISH_STEP)

@@ -3,6 +3,7 @@
 
 #include "harmonics.h"
 #include "projection.h"
+#include "stored.h"
 
 #define ITEM_STRIDE LANES
 #define LOG2_E 1.442695041f
@@ -49,7 +50,7 @@ INLINE void run_item(const Operands *op, int first) {
                                      lane(p.half_width, i),
                                      lane(crest, i),
                                      lane(stretch, i)};
-        store_record(op->footprints + first + i, footprint);
+        store_footprint(op->footprints + first + i, footprint);
         // Positive floats sort as their bits do.
         op->depth_keys[first + i] = lane(p.visible, i) ? float_bits(lane(p.depth, i)) : HIDDEN;
         op->splat_ids[first + i] = first + i;

@@ -7,6 +7,7 @@
 #include "adam.h"
 #include "harmonics.h"
 #include "projection.h"
+#include "stored.h"
 
 #define ITEM_STRIDE LANES
 
@@ -23,7 +24,7 @@ INLINE LaneSums take_sums(const Operands *op, int first) {
     Vec3 shown = lanes.colour;
     for_each_lane(i) {
         const Sums sums = load_record(op->sums + first + i);
-        const float *colour = op->footprints[first + i].colour;
+        const STORED_FOOTPRINT *footprint = op->footprints + first + i;
         lane(lanes.plain, i) = sums.plain;
         lane(lanes.dx, i) = sums.dx;
         lane(lanes.dl, i) = sums.dl;
@@ -34,9 +35,9 @@ INLINE LaneSums take_sums(const Operands *op, int first) {
         lane(lanes.colour.x, i) = sums.colour[0];
         lane(lanes.colour.y, i) = sums.colour[1];
         lane(lanes.colour.z, i) = sums.colour[2];
-        lane(shown.x, i) = colour[0];
-        lane(shown.y, i) = colour[1];
-        lane(shown.z, i) = colour[2];
+        lane(shown.x, i) = stored_colour(footprint, 0);
+        lane(shown.y, i) = stored_colour(footprint, 1);
+        lane(shown.z, i) = stored_colour(footprint, 2);
     }
     for_each_lane(i) store_record(op->sums + first + i, nothing);
     lanes.colour =

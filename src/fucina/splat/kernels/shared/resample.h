@@ -57,7 +57,11 @@ INLINE void run_item(const Operands *op, int first) {
     }
     float *place = op->parameters + place_of(first, PARAMETER_ROWS);
     split(place, side);
+#if HOST_DECAY
+    store_row(place, OPACITY, load(op->logits + first));
+#else
     fade(place, side, *op->opacity_decay);
+#endif
     for (int row = 0; row < STATISTICS_ROWS; row++)
         store_row(op->statistics + place_of(first, STATISTICS_ROWS), row, uniform(0));
 }

@@ -17,4 +17,7 @@ INLINE void run_item(const Operands *op, int first) {
     store(op->opacities + first, where(total < 1e30f, sigmoid(load_row(place, OPACITY))));
     store(op->scores + first, load_row(statistics, SCORE));
     store(op->extents + first, load_row(statistics, EXTENT));
+#if HOST_DECAY
+    store(op->logits + first, load_row(place, OPACITY));
+#endif
 }
