@@ -1,5 +1,6 @@
 """Small random models, made and saved by transformers, for tests of whole models."""
 
+import copy
 import functools
 import json
 
@@ -57,6 +58,86 @@ _QWEN_EXPERTS = {
     "moe_intermediate_size": 96,
     "norm_topk_prob": True,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_PHI = _LLAMA | {
+    "pad_token_id": None,
+    "sliding_window": 40,
+    "original_max_position_embeddings": 64,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1000.0,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5],
+        "long_factor": [1.2, 2.0, 3.0, 4.0, 5.0, 6.0],
+    },
+}
+_GPT_OSS = {"head_dim": 16, "sliding_window": 12, "rope_parameters": YARN | {"truncate": False}}
+_NEAR, _FAR = "sliding_attention", "full_attention"
+_GEMMA = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": [_NEAR, _NEAR, _FAR],
+    "head_dim": 32,
+    "sliding_window": 12,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+}
+_GEMMA3 = _GEMMA | {
+    "query_pre_attn_scalar": 20,
+    "rope_parameters": {
+        _NEAR: {"rope_type": "default", "rope_theta": 200.0},
+        _FAR: {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0},
+    },
+}
+_GEMMA4 = _GEMMA | {
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "rope_parameters": {
+        _NEAR: {"rope_type": "default", "rope_theta": 200.0},
+        _FAR: {"rope_type": "proportional", "rope_theta": 1000.0, "partial_rotary_factor": 0.25},
+    },
+}
+_GEMMA4_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": [_NEAR, _NEAR, _FAR, _NEAR, _FAR],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+}
+_GEMMA4_EXPERTS = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 96,
+}
+_QWEN35 = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", _FAR, "linear_attention"],
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_QWEN35_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 32,
+}
 _CONFIGS = {
     "llama": ("llama", _LLAMA),
     "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -66,6 +147,16 @@ _CONFIGS = {
     "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 32}),
     "qwen3moe": ("qwen3_moe", _LLAMA | _QWEN_EXPERTS),
+    "mixtral": ("mixtral", _LLAMA | _EXPERTS),
+    "qwen2": ("qwen2", _LLAMA | {"rope_parameters": YARN}),
+    "smollm3": ("smollm3", _LLAMA | {"num_hidden_layers": 4, "pad_token_id": None}),
+    "phi3": ("phi3", _PHI),
+    "gpt_oss": ("gpt_oss", _LLAMA | _EXPERTS | _GPT_OSS),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma4": ("gemma4_text", _GEMMA4 | _GEMMA4_SMALL),
+    "gemma4moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
+    "qwen35": ("qwen3_5_text", _QWEN35),
+    "qwen35moe": ("qwen3_5_moe_text", _QWEN35 | _QWEN35_EXPERTS),
 }
 KINDS = tuple(_CONFIGS)
 
@@ -75,10 +166,20 @@ def tiny_checkpoint(kind, folder, stored=torch.float32, **config_overrides):
 
     Its weights are rounded to the type `stored`, and saved so.
     """
+    config = tiny_config(kind, **config_overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return save_random(model, folder, stored)
+
+
+def tiny_config(kind, **overrides):
     model_type, settings = _CONFIGS[kind]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(model_type, **tokens | settings | config_overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(tokens | settings | overrides)
+    )
+
+
+def save_random(model, folder, stored=torch.float32):
     _randomise(model.eval())
     transformers.logging.disable_progress_bar()
     _cast_weights(model, stored)
@@ -134,14 +235,24 @@ def _randomise(model):
     generator = torch.Generator(model.device).manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator, device=model.device)
-        if name.endswith(".bias"):
+        if name.endswith("gate_up_proj_bias"):  # Large enough to reach the clamps.
+            parameter.copy_(3 * noise)
+        elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
+        elif name.endswith(("sinks", "A_log")):  # Some heads take much, or remember for long.
+            parameter.copy_(noise + (3 if name.endswith("sinks") else -2))
         elif parameter.ndim == 1:
-            parameter.copy_(1 + 0.2 * noise)
+            # Some families' norms add one to their weights, and so start from zero.
+            usual = 1 if parameter.any() else 0
+            unscaled = name.endswith("q_norm.weight") and "gemma4" in model.config.model_type
+            parameter.copy_((usual + 0.2 * noise) * (1.5 * len(noise) ** -0.5 if unscaled else 1))
         else:
             # GPT-2's layers keep their matrices as [inputs, outputs].
             inputs = parameter.shape[0 if ".c_" in name else -1]
             parameter.copy_(1.4 * noise / inputs**0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
 
 
 def edit_json(path, **changes):

@@ -24,7 +24,7 @@ def choose_formats(graph: Graph, preset: str) -> dict[str, Choice]:
             exact[node.table.tensor] = "position embeddings: one row is read for each token"
 
     def choose(name: str, shape: tuple[int, ...]) -> Choice:
-        if len(shape) == 1:
+        if len(shape) == 1 or name in graph.vectors:
             return Choice(F32, "vector: small, and felt everywhere")
         if name in exact:
             return Choice(F32, exact[name])

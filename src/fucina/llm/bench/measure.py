@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from fucina.device.buffer import ceil_div
 from fucina.errors import InputError
 from fucina.llm.compiler.graph import Matrix
-from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage
+from fucina.llm.compiler.stages import AttendStage, ExpertsStage, LookupStage, QkvStage
 from fucina.llm.gguf import Metadata
-from fucina.llm.kernels.operations import PAGE
+from fucina.llm.kernels.operations import PAGE, head_page_length
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model
@@ -87,12 +87,12 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
 def bytes_per_step(engine: Engine, work: Workload) -> float:
     """Return the bytes that a step of decoding must read, if routing is spread evenly."""
     depth = max(work.depth, 1) + work.decode / 2
-    pages, layers = engine.plan.pool_shape[:2]
-    bytes_per_position = engine.plan.kv_bytes / (pages * PAGE * layers)
-    total = 0.0
+    kv_type = engine.plan.kv_type
+    total = 2 * 4.0 * work.batch * engine.plan.state_length  # A state is read and written.
     for stage in engine.stages:
-        if isinstance(stage, AttendStage):
-            total += work.batch * min(depth, stage.window or depth) * bytes_per_position
+        if isinstance(stage, AttendStage) and isinstance(qkv := stage.inputs[0], QkvStage):
+            page = 2 * qkv.heads.kv * head_page_length(qkv.heads.size, kv_type) * kv_type.itemsize
+            total += work.batch * min(depth, stage.window or depth) * page / PAGE
         used = stage.experts.used if isinstance(stage, ExpertsStage) else 0
         for weight in weights_of(stage):
             if isinstance(weight, Matrix) and not isinstance(stage, LookupStage):

@@ -4,8 +4,22 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fucina.errors import FormatError, UnsupportedError
-from fucina.llm.compiler.graph import Graph, GraphBuilder
-from fucina.llm.families import config, gpt2, granite, llama, qwen3
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import Graph
+from fucina.llm.families import (
+    config,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen35,
+    smollm3,
+)
 from fucina.llm.families.family import Converted, Tensors
 from fucina.llm.families.fields import MAX_CONTEXT, Fields
 from fucina.llm.families.tensors import Tensor
@@ -15,13 +29,28 @@ from fucina.llm.gguf import Metadata, TensorInfo
 __all__ = ["Tensor", "build_graph", "check_model_type", "convert_checkpoint", "trace_graph"]
 
 MODEL_TYPES = {
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED,
+    "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "gpt2": gpt2.GPT2,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "mixtral": llama.MIXTRAL,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen2.QWEN2,
     "qwen3": qwen3.QWEN3,
+    "qwen3_5": qwen35.QWEN35,
+    "qwen3_5_moe": qwen35.QWEN35_MOE,
+    "qwen3_5_moe_text": qwen35.QWEN35_MOE,
+    "qwen3_5_text": qwen35.QWEN35,
     "qwen3_moe": qwen3.QWEN3_MOE,
+    "smollm3": smollm3.SMOLLM3,
 }
 """Each `model_type` of config.json, with its family."""
 
@@ -32,8 +61,7 @@ _TOKENS = "tokenizer.ggml.tokens"
 def check_model_type(values: Mapping[str, Any], origin: str) -> None:
     """Refuse a config.json of an unknown kind. That needs no look at any other file."""
     fields = Fields(values, origin)
-    _one_of(fields, "model_type", MODEL_TYPES)
-    config.refuse_foreign_code(fields)
+    config.refuse_foreign_code(fields, MODEL_TYPES[_one_of(fields, "model_type", MODEL_TYPES)])
 
 
 def convert_checkpoint(values: Mapping[str, Any], tensors: Tensors, origin: str) -> Converted:
@@ -41,6 +69,8 @@ def convert_checkpoint(values: Mapping[str, Any], tensors: Tensors, origin: str)
     check_model_type(values, origin)
     fields = Fields(values, origin)
     family = MODEL_TYPES[fields.get("model_type")]
+    if family.other_parts:
+        fields, tensors = config.text_model(fields, tensors, family)
     settings, renamed = family.convert(fields, tensors)
     config.refuse_unread(fields, windowed="attention.sliding_window" in settings)
     metadata = {f"{family.architecture}.{key}": value for key, value in settings.items()}
@@ -68,7 +98,7 @@ def build_graph(
                 f"which fucina cannot run. It runs {', '.join(FORMATS)}, and more slowly every "
                 "other type that the `gguf` package unpacks."
             )
-    if extra := [name for name in tensors if name not in graph.weights]:
+    if extra := [name for name in tensors if name not in graph.weights and name not in graph.idle]:
         raise UnsupportedError(
             f"{origin} has the tensor {_label(extra[0], tensors[extra[0]])}, which is no part of "
             f"a {metadata['general.architecture']} model with its settings."

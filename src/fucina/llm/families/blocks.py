@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fucina.llm.compiler.graph import GraphBuilder, Heads, Node, Rope
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import ActivationName, Heads, Node
 from fucina.llm.families.fields import MAX_BLOCKS, MAX_CONTEXT, Fields
+from fucina.llm.families.rope import read_rope
 
 Branch = Callable[[GraphBuilder, Fields, Node, str], Node]
 
@@ -20,6 +22,10 @@ class Multipliers:
 
 def blocks(settings: Fields) -> list[str]:
     return [f"blk.{index}" for index in range(settings.count("block_count", limit=MAX_BLOCKS))]
+
+
+def layer_of(block: str) -> int:
+    return int(block.removeprefix("blk."))
 
 
 def embed(graph: GraphBuilder, settings: Fields) -> Node:
@@ -40,72 +46,120 @@ def attention_heads(settings: Fields) -> Heads:
     return Heads(query, settings.count("attention.head_count_kv", query), size)
 
 
-def rope(graph: GraphBuilder, settings: Fields, head_size: int, halves: bool) -> Rope:
-    settings.choice("rope.dimension_count", head_size)
-    settings.choice("rope.scaling.attn_factor", 1.0)
-    settings.ignore("rope.scaling.original_context_length", "rope.scaling.finetuned")
-    # Older files have the second key. In both, zero stands for no scaling.
-    factors = [name for name in ("rope.scaling.factor", "rope.scale_linear") if settings.get(name)]
-    linear = settings.choice("rope.scaling.type", "linear", "none") == "linear"
-    scale = settings.number(factors[0]) if linear and factors else 1.0
-    base = settings.number("rope.freq_base", 10000.0)
-    return graph.rope(base, head_size, scale, "rope_freqs", halves)
+def epsilon(settings: Fields) -> float:
+    return settings.number("attention.layer_norm_rms_epsilon")
 
 
-def rotary_attention(
-    graph: GraphBuilder,
-    settings: Fields,
-    x: Node,
-    block: str,
-    halves: bool = False,
-    head_norms: bool = False,
+def norm(graph: GraphBuilder, settings: Fields, x: Node, name: str) -> Node:
+    return graph.rms_norm(x, name, epsilon(settings))
+
+
+def windows(settings: Fields, period: int) -> list[int]:
+    """Return each layer's window. As for llama.cpp, zero stands for none."""
+    size = settings.count("attention.sliding_window", 0, MAX_CONTEXT, least=0)
+    sliding = settings.pattern("attention.sliding_window_pattern", len(blocks(settings)), period)
+    return [size * slides for slides in sliding]
+
+
+def project(
+    graph: GraphBuilder, x: Node, block: str, heads: Heads, own_values: bool = True
+) -> list[Node]:
+    """Return queries, keys and values, from three matrices or from one that joins them."""
+    widths = [heads.query * heads.size, heads.kv * heads.size, heads.kv * heads.size]
+    if graph.has(f"{block}.attn_qkv"):
+        return graph.linear_parts(x, f"{block}.attn_qkv", widths)
+    q, k = (
+        graph.linear(x, f"{block}.attn_q", widths[0]),
+        graph.linear(x, f"{block}.attn_k", widths[1]),
+    )
+    return [q, k, graph.linear(x, f"{block}.attn_v", widths[2]) if own_values else k]
+
+
+@dataclass(frozen=True)
+class RotaryAttention:
+    """A branch. The periods are those of `Fields.pattern`, for files that list no layers."""
+
+    halves: bool = False  # Rotary partners lie in opposite halves.
+    partial: bool = False  # Part of a head may not turn.
+    head_norms: bool = False
+    gated: bool = False  # Each query head is followed by the rows of a gate on its result.
+    sinks: bool = False
+    window_period: int = 0
+    rope_period: int = 0
+
+    def __call__(self, graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node:
+        heads, layer = attention_heads(settings), layer_of(block)
+        if self.gated:
+            q, gate = graph.linear_halves(
+                x, f"{block}.attn_q", heads.query * heads.size, heads.size
+            )
+            k, v = (graph.linear(x, f"{block}.attn_{part}", heads.kv * heads.size) for part in "kv")
+        else:
+            q, k, v = project(graph, x, block, heads)
+        if self.head_norms:
+            q = graph.head_norm(q, f"{block}.attn_q_norm", heads.size, epsilon(settings))
+            k = graph.head_norm(k, f"{block}.attn_k_norm", heads.size, epsilon(settings))
+        positions = read_rope(graph, settings, heads.size, self.halves, self.partial)
+        if settings.pattern("attention.rope_pattern", len(blocks(settings)), self.rope_period)[
+            layer
+        ]:
+            q, k = graph.rotary(q, positions), graph.rotary(k, positions)
+        scale = heads.size**-0.5
+        if settings.get("attention.scale"):  # As for llama.cpp, zero stands for the usual.
+            scale = settings.number("attention.scale")
+        window = windows(settings, self.window_period)[layer]
+        sinks = f"{block}.attn_sinks" if self.sinks else ""
+        attended = graph.attention(q, k, v, heads, scale, window, sinks)
+        if self.gated:
+            attended = graph.multiply(attended, graph.activation(gate, "sigmoid"))
+        return graph.linear(attended, f"{block}.attn_output", x.width)
+
+
+def gated_network(
+    graph: GraphBuilder, x: Node, names: str, hidden: int, function: ActivationName
 ) -> Node:
-    heads = attention_heads(settings)
-    positions = rope(graph, settings, heads.size, halves)
-    q = graph.linear(x, f"{block}.attn_q", heads.query * heads.size)
-    k = graph.linear(x, f"{block}.attn_k", heads.kv * heads.size)
-    v = graph.linear(x, f"{block}.attn_v", heads.kv * heads.size)
-    if head_norms:
-        epsilon = settings.number("attention.layer_norm_rms_epsilon")
-        q = graph.head_norm(q, f"{block}.attn_q_norm", heads.size, epsilon)
-        k = graph.head_norm(k, f"{block}.attn_k_norm", heads.size, epsilon)
-    q, k = graph.rotary(q, positions), graph.rotary(k, positions)
-    # For these two, as for llama.cpp, zero stands for the usual scale and for no window.
-    scale, window = heads.size**-0.5, 0
-    if settings.get("attention.scale"):
-        scale = settings.number("attention.scale")
-    if settings.get("attention.sliding_window"):
-        window = settings.count("attention.sliding_window", limit=MAX_CONTEXT)
-    attended = graph.attention(q, k, v, heads, scale, window)
-    return graph.linear(attended, f"{block}.attn_output", x.width)
+    """`names` has a `{}` for "gate", "up" and "down"."""
+    gate = graph.activation(graph.linear(x, names.format("gate"), hidden), function)
+    up = graph.linear(x, names.format("up"), hidden)
+    return graph.linear(graph.multiply(gate, up), names.format("down"), x.width)
 
 
 def gated_feed_forward(graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node:
     hidden = settings.count("feed_forward_length")
-    gate = graph.activation(graph.linear(x, f"{block}.ffn_gate", hidden), "silu")
-    up = graph.linear(x, f"{block}.ffn_up", hidden)
-    return graph.linear(graph.multiply(gate, up), f"{block}.ffn_down", x.width)
+    return gated_network(graph, x, f"{block}.ffn_{{}}", hidden, "silu")
 
 
-def routed_experts(graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node:
+def routed_experts(
+    graph: GraphBuilder,
+    settings: Fields,
+    x: Node,
+    block: str,
+    function: ActivationName = "silu",
+    routed_by: Node | None = None,
+) -> Node:
     count, used = settings.count("expert_count"), settings.count("expert_used_count")
-    hidden = settings.count("expert_feed_forward_length", settings.count("feed_forward_length"))
-    return graph.experts(x, block, count, used, hidden, "silu")
+    widths = [
+        key for key in ("expert_feed_forward_length", "feed_forward_length") if settings.get(key)
+    ]
+    hidden = settings.count(widths[0] if widths else "feed_forward_length")
+    return graph.experts(x, block, count, used, hidden, function, routed_by)
 
 
 def decoder(
     graph: GraphBuilder,
     settings: Fields,
     feed_forward: Branch,
-    multipliers: Multipliers,
-    attention: Branch = rotary_attention,
+    attention: Branch | None = None,
+    multipliers: Multipliers | None = None,
+    second_norm: str = "ffn_norm",
 ) -> Node:
-    """Return the logits of a decoder with rotary attention and an RMS norm before each branch."""
-    epsilon = settings.number("attention.layer_norm_rms_epsilon")
+    """Return the logits of a decoder with an RMS norm before each branch."""
+    branches = {"attn_norm": attention or RotaryAttention(), second_norm: feed_forward}
+    multipliers = multipliers or Multipliers()
     x = graph.scale(embed(graph, settings), multipliers.embedding)
     for block in blocks(settings):
-        for norm, branch in (("attn_norm", attention), ("ffn_norm", feed_forward)):
-            change = branch(graph, settings, graph.rms_norm(x, f"{block}.{norm}", epsilon), block)
+        for name, branch in branches.items():
+            change = branch(graph, settings, norm(graph, settings, x, f"{block}.{name}"), block)
             x = graph.add(x, graph.scale(change, multipliers.residual))
-    x = graph.rms_norm(x, "output_norm", epsilon)
+    x = norm(graph, settings, x, "output_norm")
     return graph.scale(head(graph, settings, x), multipliers.logits)

@@ -1,19 +1,31 @@
 """The parts of config.json, and of a checkpoint's names, that several families share."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
 from fucina.errors import FormatError, UnsupportedError
-from fucina.llm.families.family import Converted, Tensors
+from fucina.llm.families.family import Converted, Family, Tensors
 from fucina.llm.families.fields import MAX_BLOCKS, MAX_CONTEXT, Fields
-from fucina.llm.families.tensors import Target, Tensor, constant, paired, rename
+from fucina.llm.families.rope import convert_whole_heads
+from fucina.llm.families.tensors import Target, Tensor, expert_half, paired, rename
+from fucina.progress import log
 
 GATED_NAMES: dict[str, Target] = {
     "layers.N.mlp.gate_proj": "blk.N.ffn_gate",
     "layers.N.mlp.up_proj": "blk.N.ffn_up",
     "layers.N.mlp.down_proj": "blk.N.ffn_down",
+}
+HALVES_NAMES: dict[str, Target] = {
+    "layers.N.self_attn.q_proj": "blk.N.attn_q",
+    "layers.N.self_attn.k_proj": "blk.N.attn_k",
+}
+"""For families whose queries and keys GGUF keeps in the checkpoint's order. Llama's are paired."""
+HEAD_NORM_NAMES: dict[str, Target] = {
+    "layers.N.self_attn.q_norm": "blk.N.attn_q_norm",
+    "layers.N.self_attn.k_norm": "blk.N.attn_k_norm",
 }
 
 # Configs gather notes from every tool that touches them, so an unknown field is not always a
@@ -28,18 +40,35 @@ _BOOKKEEPING = re.compile(
 )
 
 
+def expert_names(router: str, experts: str) -> dict[str, Target]:
+    """Name the tensors of experts that were saved together, or that `stack_experts` has joined."""
+    halves = {"blk.N.ffn_gate_exps": expert_half(0), "blk.N.ffn_up_exps": expert_half(1)}
+    apart = {f"{experts}.{part}_proj": f"blk.N.ffn_{part}_exps" for part in ("gate", "up", "down")}
+    return {router: "blk.N.ffn_gate_inp", **apart, f"{experts}.gate_up_proj": halves}
+
+
 def convert_decoder(
-    config: Fields, tensors: Tensors, own_names: dict[str, Target], default_head_size: int = 0
+    config: Fields,
+    tensors: Tensors,
+    own_names: dict[str, Target],
+    convert_rope: Callable[[Fields, int], Converted] = convert_whole_heads,
+    activation: Literal["silu", "gelu_tanh"] = "silu",
+    biased: str = "q|k|v|output",
 ) -> Converted:
     """Convert a decoder with rotary attention and RMS norms, in transformers' usual names.
 
-    `own_names` adds the feed-forward tensors, and replaces any of the others.
+    `own_names` adds the feed-forward tensors, and replaces any of the others. `biased` lists the
+    matrices that `attention_bias` speaks of.
     """
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = config.count("head_dim", default_head_size or width // heads)
-    config.choice("hidden_act", "silu", "swish")
+    head_size = config.count("head_dim", width // heads)
+    if activation == "silu":
+        config.choice("hidden_act", "silu", "swish")
+    else:
+        config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+        config.ignore("hidden_act")
     config.choice("is_causal", True)
-    rope, derived = _rope(config, head_size)
+    rope, derived = convert_rope(config, head_size)
     settings = {
         "vocab_size": config.count("vocab_size"),
         "context_length": config.count("max_position_embeddings", 2048, MAX_CONTEXT),
@@ -65,9 +94,56 @@ def convert_decoder(
         "lm_head": "output",
     }
     renamed = rename(tensors, names | own_names, "model.", config.origin)
-    _check_biases(config, "attention_bias", renamed, r"\.attn_(q|k|v|output)\.weight")
+    _check_biases(config, "attention_bias", renamed, rf"\.attn_({biased})\.weight")
     _check_biases(config, "mlp_bias", renamed, r"\.ffn_(gate|up|down)\.weight")
     return settings | rope, tie_head(config, renamed, default=False) | derived
+
+
+def layers_of_kind(config: Fields, kind: str, usual: Callable[[int], bool]) -> list[bool]:
+    """Return which layers `layer_types` gives a kind other than full attention, or else `usual`."""
+    layers, kinds = config.count("num_hidden_layers", limit=MAX_BLOCKS), config.get("layer_types")
+    if kinds is None:
+        return [usual(layer) for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise config.invalid("layer_types", f"a list of {layers} types")
+    for each in kinds:
+        Fields({"layer_types": each}, config.origin).choice("layer_types", "full_attention", kind)
+    return [each == kind for each in kinds]
+
+
+def convert_windows(config: Fields, usual: Callable[[int], bool]) -> dict[str, Any]:
+    """Convert a window that only some layers have."""
+    sliding = layers_of_kind(config, "sliding_attention", usual)
+    config.ignore("sliding_window")
+    if not any(sliding):
+        return {}
+    return {
+        "attention.sliding_window": config.count("sliding_window", limit=MAX_CONTEXT),
+        "attention.sliding_window_pattern": np.array(sliding),
+    }
+
+
+def text_model(config: Fields, tensors: Tensors, family: Family) -> tuple[Fields, Tensors]:
+    """Take the text model out of a checkpoint that may also see, hear or draft."""
+    kept: dict[str, Tensor] = {}
+    left_out: set[str] = set()
+    for name, tensor in tensors.items():
+        if (part := name.removeprefix("model.").partition(".")[0]) in family.other_parts:
+            left_out.add(part)
+            continue
+        plain = re.sub(r"^(model\.)?language_model\.", "", name)
+        if plain in kept:
+            raise FormatError(f"{config.origin} has both {kept[plain].origin!r} and {name!r}.")
+        kept[plain] = tensor
+    if left_out:
+        count, parts = len(tensors) - len(kept), ", ".join(sorted(left_out))
+        log.info("Only the text model is used; %s tensors (%s) are left out.", count, parts)
+    if "text_config" not in config:
+        return config, kept
+    text = config.section("text_config")
+    if config.flag("tie_word_embeddings", False):
+        text.replace("tie_word_embeddings", True)
+    return text, kept
 
 
 def tie_head(config: Fields, tensors: dict[str, Tensor], default: bool) -> dict[str, Tensor]:
@@ -82,14 +158,15 @@ def tie_head(config: Fields, tensors: dict[str, Tensor], default: bool) -> dict[
     return tensors
 
 
-def refuse_foreign_code(config: Fields) -> None:
+def refuse_foreign_code(config: Fields, family: Family) -> None:
     """Refuse checkpoints whose tensors mean something else than their family would take them to."""
     if config.get("quantization_config") or config.get("quantization"):
         raise UnsupportedError(
             f"{config.origin} has a 'quantization_config': its weights are already quantised by "
             "another tool. Use the model's original checkpoint (F32, F16 or BF16), or a GGUF file."
         )
-    if "AutoModelForCausalLM" in config.section("auto_map"):
+    code = config.section("auto_map").get("AutoModelForCausalLM")
+    if code is not None and str(code).rpartition("--")[2] != family.own_code:  # After a hub id.
         raise UnsupportedError(
             f"{config.origin} has an 'auto_map': the model brings code of its own, which fucina "
             "does not run. If transformers' built-in model is right for it, remove that field."
@@ -100,10 +177,12 @@ def refuse_unread(config: Fields, windowed: bool) -> None:
     """Refuse a field that the family has not read, if it may change the model's results."""
     if not windowed:
         # Some configs spell out that no layer has a window.
-        kinds = config.get("layer_types", [])
+        kinds = config.get("layer_types") if "layer_types" in config.unread() else []
         if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
             config.refuse(["layer_types"])
-        if "use_sliding_window" in config and not config.choice("use_sliding_window", False):
+        if "use_sliding_window" in config.unread():
+            config.choice("use_sliding_window", False)
+        if "use_sliding_window" in config:
             config.ignore("sliding_window", "max_window_layers")
     names = [name for name in config.unread() if not _BOOKKEEPING.search(name)]
     config.refuse([name for name in names if _MATHEMATICS.search(name)])
@@ -117,36 +196,3 @@ def _check_biases(config: Fields, flag: str, tensors: Tensors, matrices: str) ->
                 f"{config.origin}: {flag!r} is {str(biased).lower()}, "
                 f"but {tensor.origin!r} has {'no' if biased else 'a'} bias."
             )
-
-
-def _rope(config: Fields, head_size: int) -> Converted:
-    """Read either spelling. Where a config has both, the older one decides, as in transformers."""
-    config.ignore("rope_parameters")
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    config.choice("partial_rotary_factor", 1.0)
-    rope.choice("partial_rotary_factor", 1.0)
-    base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    settings: dict[str, Any] = {"rope.dimension_count": head_size, "rope.freq_base": base}
-    derived = {}
-    kind = rope.choice(
-        "rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3"
-    )
-    if kind == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}
-    elif kind == "llama3":
-        derived["rope_freqs.weight"] = _divisors_by_wavelength(rope, base, head_size)
-    rope.ignore("type", "original_max_position_embeddings")
-    rope.refuse(rope.unread())
-    return settings, derived
-
-
-def _divisors_by_wavelength(rope: Fields, base: float, head_size: int) -> Tensor:
-    """Slow the pairs that made few turns in the original context, and blend those between."""
-    factor = rope.number("factor")
-    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    if many <= few:
-        raise rope.invalid("high_freq_factor", f"more than low_freq_factor, {few}")
-    context = rope.count("original_max_position_embeddings", limit=MAX_CONTEXT)
-    turns = context * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
-    kept = np.clip((turns - few) / (many - few), 0, 1)
-    return constant("the rotary scaling", 1 / (kept + (1 - kept) / factor))

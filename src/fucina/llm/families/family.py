@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fucina.llm.compiler.graph import GraphBuilder, Node
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import Node
 from fucina.llm.families.fields import Fields
 from fucina.llm.families.tensors import Tensor
 
@@ -18,8 +19,12 @@ class Family:
     """`convert` takes config.json and a checkpoint's tensors to GGUF's terms.
 
     `logits` builds the graph from GGUF's settings alone, so it serves files from any converter.
+    `other_parts` are the modules that a checkpoint may have beside its text model, and `own_code`
+    is a class that checkpoints bring along although transformers has the same built in.
     """
 
     architecture: str
     convert: Callable[[Fields, Tensors], Converted]
     logits: Callable[[GraphBuilder, Fields], Node]
+    other_parts: tuple[str, ...] = ()
+    own_code: str = ""

@@ -39,17 +39,58 @@ class Fields:
         value = self._values.get(name)
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None, limit: int = MAX_WIDTH) -> int:
+    def assume(self, **defaults: Any) -> None:
+        """Give a family's defaults to the settings that are left out."""
+        self._values = defaults | self._values
+
+    def replace(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def count(
+        self, name: str, default: int | None = None, limit: int = MAX_WIDTH, least: int = 1
+    ) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 1 <= value <= limit or value % 1:
-            raise self.invalid(name, f"a whole number from 1 to {limit:,}")
+        if not _is_count(value, least, limit):
+            raise self.invalid(name, f"a whole number from {least} to {limit:,}")
         return int(value)
+
+    def counts(self, name: str, layers: int) -> list[int]:
+        """Return a count for each layer, from a setting that is one for all or a list."""
+        values = self.get(name)
+        if not isinstance(values, list):
+            return [self.count(name)] * layers
+        if len(values) != layers or not all(_is_count(value, 1, MAX_WIDTH) for value in values):
+            raise self.invalid(name, f"{layers} whole numbers from 1 to {MAX_WIDTH:,}")
+        return [int(value) for value in values]
+
+    def pattern(self, name: str, layers: int, period: int) -> list[bool]:
+        """Return a flag for each layer. A setting lists them, or gives a period for them.
+
+        In each period the last layer alone is false; with a period of 0, none is.
+        """
+        value = self.get(name, period)
+        if type(value) is int and value >= 0:
+            return [not value or (layer + 1) % value > 0 for layer in range(layers)]
+        flags = value if isinstance(value, list) else [value] * layers
+        if len(flags) != layers or any(flag not in (True, False) for flag in flags):
+            raise self.invalid(name, f"true or false for each of {layers} layers")
+        return [bool(flag) for flag in flags]
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not _SMALLEST <= value <= _LARGEST:
+        if not _is_number(value):
             raise self.invalid(name, f"a positive number, from {_SMALLEST} to {_LARGEST}")
         return float(value)
+
+    def numbers(self, name: str, length: int) -> list[float]:
+        values = self.get(name)
+        if (
+            not isinstance(values, list)
+            or len(values) != length
+            or not all(map(_is_number, values))
+        ):
+            raise self.invalid(name, f"a list of {length} positive numbers")
+        return [float(value) for value in values]
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.get(name, default)
@@ -97,6 +138,14 @@ class Fields:
         value = self._values.get(name)
         stated = "is missing" if value is None else f"is {reprlib.repr(value)}"
         return f"{self.origin}: {self._prefix + name!r} {stated}"
+
+
+def _is_count(value: Any, least: int, limit: int) -> bool:
+    return type(value) in (int, float) and least <= value <= limit and not value % 1
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and _SMALLEST <= value <= _LARGEST
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norms, and matrices that checkpoints keep transposed."""
 
-from fucina.llm.compiler.graph import GraphBuilder, Node
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import Node
 from fucina.llm.families import blocks
 from fucina.llm.families.config import tie_head
 from fucina.llm.families.family import Converted, Family, Tensors

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from fucina.llm.compiler.graph import GraphBuilder, Node
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import Node
 from fucina.llm.families import blocks
 from fucina.llm.families.config import GATED_NAMES, convert_decoder
 from fucina.llm.families.family import Converted, Family, Tensors
@@ -51,7 +52,7 @@ def _logits(feed_forward: blocks.Branch, graph: GraphBuilder, settings: Fields) 
         residual=settings.number("residual_scale", 1.0),
         logits=1 / settings.number("logit_scale"),
     )
-    return blocks.decoder(graph, settings, feed_forward, multipliers)
+    return blocks.decoder(graph, settings, feed_forward, multipliers=multipliers)
 
 
 GRANITE = Family("granite", _convert, partial(_logits, blocks.gated_feed_forward))

@@ -2,34 +2,27 @@
 
 from functools import partial
 
-from fucina.llm.compiler.graph import GraphBuilder, Node
+from fucina.llm.compiler.builder import GraphBuilder
+from fucina.llm.compiler.graph import Node
 from fucina.llm.families import blocks
-from fucina.llm.families.config import GATED_NAMES, convert_decoder
+from fucina.llm.families.config import (
+    GATED_NAMES,
+    HALVES_NAMES,
+    HEAD_NORM_NAMES,
+    convert_decoder,
+    expert_names,
+)
 from fucina.llm.families.family import Converted, Family, Tensors
 from fucina.llm.families.fields import Fields
-from fucina.llm.families.tensors import Target, expert_half, stack_experts
+from fucina.llm.families.tensors import stack_experts
 
-# GGUF keeps these queries and keys in the checkpoint's order, where Llama's are paired.
-_ATTENTION_NAMES: dict[str, Target] = {
-    "layers.N.self_attn.q_proj": "blk.N.attn_q",
-    "layers.N.self_attn.k_proj": "blk.N.attn_k",
-    "layers.N.self_attn.q_norm": "blk.N.attn_q_norm",
-    "layers.N.self_attn.k_norm": "blk.N.attn_k_norm",
-}
-_EXPERT_NAMES: dict[str, Target] = {
-    "layers.N.mlp.gate": "blk.N.ffn_gate_inp",
-    "layers.N.mlp.experts.gate_proj": "blk.N.ffn_gate_exps",
-    "layers.N.mlp.experts.up_proj": "blk.N.ffn_up_exps",
-    "layers.N.mlp.experts.down_proj": "blk.N.ffn_down_exps",
-    "layers.N.mlp.experts.gate_up_proj": {
-        "blk.N.ffn_gate_exps": expert_half(0),
-        "blk.N.ffn_up_exps": expert_half(1),
-    },
-}
+_ATTENTION_NAMES = HALVES_NAMES | HEAD_NORM_NAMES
+_EXPERT_NAMES = expert_names("layers.N.mlp.gate", "layers.N.mlp.experts")
 
 
 def _convert(config: Fields, tensors: Tensors) -> Converted:
-    return convert_decoder(config, tensors, _ATTENTION_NAMES | GATED_NAMES, default_head_size=128)
+    config.assume(head_dim=128)
+    return convert_decoder(config, tensors, _ATTENTION_NAMES | GATED_NAMES)
 
 
 def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
@@ -48,8 +41,8 @@ def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
 
 
 def _logits(feed_forward: blocks.Branch, graph: GraphBuilder, settings: Fields) -> Node:
-    attention = partial(blocks.rotary_attention, halves=True, head_norms=True)
-    return blocks.decoder(graph, settings, feed_forward, blocks.Multipliers(), attention)
+    attention = blocks.RotaryAttention(halves=True, head_norms=True)
+    return blocks.decoder(graph, settings, feed_forward, attention)
 
 
 QWEN3 = Family("qwen3", _convert, partial(_logits, blocks.gated_feed_forward))

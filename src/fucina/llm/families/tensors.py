@@ -10,8 +10,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fucina.device.buffer import Array
 from fucina.errors import FormatError, UnsupportedError
-from fucina.llm.formats import F32, Format
+from fucina.llm.formats import BF16, F16, F32, Format
 from fucina.llm.gguf import GgufFile
 
 Rows = NDArray[np.uint8]
@@ -44,6 +45,10 @@ Transform = Callable[[Tensor], Tensor]
 Target = str | Mapping[str, Transform]
 """A GGUF name; or one or more GGUF names, each with the transform that makes its tensor."""
 
+_WHOLE_NAME = re.compile(r"\.(bias|scale|ssm_a)$")
+_MAX_MAPPED = 2**24
+_MAX_GAP = 16  # Rows. A longer gap costs more to read through than to seek past.
+
 
 def rename(
     tensors: Mapping[str, Tensor], names: Mapping[str, Target], prefix: str, origin: str
@@ -52,6 +57,7 @@ def rename(
 
     `names` leaves out `prefix`, which not all checkpoints have, and `.weight` or `.bias`.
     It has `N` for a layer's number. An empty target drops a tensor that holds no weights.
+    A target takes on its source's ending, unless it is a whole name already.
     """
     renamed: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
@@ -62,13 +68,14 @@ def rename(
         stem = pattern if pattern in names else re.sub(r"\.(weight|bias)$", "", pattern)
         if stem not in names:
             raise UnsupportedError(
-                f"{origin} has the tensor {name!r}, which fucina does not compute for this "
-                f"family. It knows {', '.join(names)}."
+                f"{origin} has the tensor {tensor.origin!r}, which fucina does not compute for "
+                f"this family. It knows {', '.join(names)}."
             )
         target = names[stem]
         transforms = {target: _as_it_is} if isinstance(target, str) else target
         for new_stem, transform in transforms.items():
-            new_name = new_stem.replace(".N.", f".{number}.") + (pattern[len(stem) :] or ".weight")
+            ending = pattern[len(stem) :] or ("" if _WHOLE_NAME.search(new_stem) else ".weight")
+            new_name = new_stem.replace(".N.", f".{number}.") + ending
             if new_name in renamed:
                 raise FormatError(f"{origin} has both {renamed[new_name].origin!r} and {name!r}.")
             renamed[new_name] = transform(tensor)
@@ -81,16 +88,61 @@ def constant(origin: str, vector: NDArray[np.float64]) -> Tensor:
     return Tensor(origin, vector.shape, F32, lambda first, count: row)
 
 
+def mapped(function: Callable[[Array], Array]) -> Transform:
+    """Apply a function to all values of a small tensor, in float32. It may change the shape."""
+
+    def transform(tensor: Tensor) -> Tensor:
+        if tensor.format not in (F32, F16, BF16) or not 0 < math.prod(tensor.shape) <= _MAX_MAPPED:
+            return tensor  # It is refused later, for its type or its shape.
+        shape = function(np.zeros(tensor.shape, np.float32)).shape
+
+        def read(first: int, count: int) -> Rows:
+            stored = tensor.read(0, tensor.rows)
+            if tensor.format == BF16:
+                values = (stored.view("<u2").astype("<u4") << 16).view("<f4")
+            else:
+                values = stored.view(f"<f{tensor.format.block_bytes}").astype("<f4")
+            with np.errstate(all="ignore"):  # What is not finite is refused when it is stored.
+                rows = function(values.reshape(tensor.shape)).reshape(-1, shape[-1])
+            return np.ascontiguousarray(rows[first : first + count], "<f4").view(np.uint8)
+
+        return Tensor(tensor.origin, shape, F32, read)
+
+    return transform
+
+
+def reordered(order: Array, axis: int = 0) -> Transform:
+    """Take a matrix's rows, or with an `axis` of -1 any tensor's columns, in another order."""
+
+    def transform(tensor: Tensor) -> Tensor:
+        if tensor.shape[axis] != len(order) or (axis == 0 and len(tensor.shape) != 2):
+            return tensor  # It is refused later, for its shape.
+        if axis == 0:
+            return _select_rows(tensor, tensor.shape, order.take)
+
+        def read(first: int, count: int) -> Rows:
+            elements = tensor.read(first, count).view(f"<u{tensor.format.block_bytes}")
+            return elements.take(order, axis=1).view(np.uint8)
+
+        return replace(_unpacked(tensor), read=read)
+
+    return transform
+
+
 def transposed(tensor: Tensor) -> Tensor:
-    """Turn a matrix kept as [inputs, outputs] into [outputs, inputs]. A bias stays as it is."""
-    if len(tensor.shape) != 2:
+    """Turn matrices kept as [inputs, outputs] into [outputs, inputs]. A bias stays as it is."""
+    if len(tensor.shape) < 2:
         return tensor
+    *outer, inputs, outputs = _unpacked(tensor).shape
 
     def read(first: int, count: int) -> Rows:
-        elements = tensor.read(0, tensor.rows).view(f"<u{tensor.format.block_bytes}")
-        return np.ascontiguousarray(elements[:, first : first + count].T).view(np.uint8)
+        start, end = first // outputs, (first + count - 1) // outputs + 1
+        stored = tensor.read(start * inputs, (end - start) * inputs)
+        matrices = stored.view(f"<u{tensor.format.block_bytes}").reshape(-1, inputs, outputs)
+        rows = np.ascontiguousarray(matrices.swapaxes(1, 2)).reshape(-1, inputs)
+        return rows[first - start * outputs :][:count].view(np.uint8)
 
-    return replace(tensor, shape=tensor.shape[::-1], read=read, grain=tensor.shape[1])
+    return replace(tensor, shape=(*outer, outputs, inputs), read=read, grain=outputs)
 
 
 def paired(head_size: int) -> Transform:
@@ -117,17 +169,17 @@ def expert_half(half: int) -> Transform:
     """Take the upper (0) or the lower (1) half of the rows of each expert."""
 
     def transform(tensor: Tensor) -> Tensor:
-        if len(tensor.shape) != 3 or tensor.shape[1] % 2:
-            raise FormatError(
-                f"The tensor {tensor.origin!r} has the shape {list(tensor.shape)}, "
-                "but it should hold two matrices for each expert."
-            )
-        experts, both, columns = tensor.shape
-        height = both // 2
+        experts, height, columns = _halved(tensor)
         shape = (experts, height, columns)
         return _select_rows(tensor, shape, lambda rows: rows + (rows // height + half) * height)
 
     return transform
+
+
+def alternate_rows(tensor: Tensor, first: int) -> Tensor:
+    """Take the even (0) or the odd (1) rows of each expert."""
+    taken = _select_rows(tensor, _halved(tensor), lambda rows: 2 * rows + first)
+    return replace(taken, grain=max(1, tensor.grain // 2))
 
 
 def stack_experts(tensors: Mapping[str, Tensor], origin: str) -> dict[str, Tensor]:
@@ -172,14 +224,45 @@ def _as_it_is(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _unpacked(tensor: Tensor) -> Tensor:
+    if tensor.format.quantised:
+        raise UnsupportedError(
+            f"The tensor {tensor.origin!r} is stored as {tensor.format}, but this family needs it "
+            "as floats. Use the model's original checkpoint (F32, F16 or BF16), or a GGUF file."
+        )
+    return tensor
+
+
+def _halved(tensor: Tensor) -> tuple[int, int, int]:
+    if len(tensor.shape) != 3 or tensor.shape[1] % 2:
+        raise FormatError(
+            f"The tensor {tensor.origin!r} has the shape {list(tensor.shape)}, "
+            "but it should hold two matrices for each expert."
+        )
+    return tensor.shape[0], tensor.shape[1] // 2, tensor.shape[2]
+
+
+def pick_rows(read: Callable[[int, int], Rows], wanted: NDArray[np.intp]) -> Rows:
+    """Read some rows in any order, and few others with them."""
+    needed = np.unique(wanted)
+    stretches = np.split(needed, np.flatnonzero(np.diff(needed) > _MAX_GAP) + 1)
+    if len(stretches) == 1:
+        rows = read(int(needed[0]), int(needed[-1] - needed[0]) + 1)
+        return (
+            rows
+            if len(rows) == len(wanted) and np.array_equal(needed, wanted)
+            else rows[wanted - needed[0]]
+        )
+    parts = [pick_rows(read, stretch) for stretch in stretches]
+    return np.concatenate(parts)[np.searchsorted(needed, wanted)]
+
+
 def _select_rows(
     tensor: Tensor,
     shape: tuple[int, ...],
     source_of: Callable[[NDArray[np.intp]], NDArray[np.intp]],
 ) -> Tensor:
     def read(first: int, count: int) -> Rows:
-        wanted = source_of(np.arange(first, first + count))
-        lowest, highest = int(wanted.min()), int(wanted.max())
-        return tensor.read(lowest, highest - lowest + 1)[wanted - lowest]
+        return pick_rows(tensor.read, source_of(np.arange(first, first + count)))
 
     return replace(tensor, shape=shape, read=read)

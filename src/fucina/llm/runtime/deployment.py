@@ -7,7 +7,6 @@ It also holds the digest of the bytes.
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ from fucina.errors import format_bytes
 from fucina.llm.artifact import check_tensors, rounding
 from fucina.llm.compiler.graph import Matrix, Vector
 from fucina.llm.families import Tensor
+from fucina.llm.families.tensors import pick_rows
 from fucina.llm.formats import Q8_0
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels.backend import PACK_ROWS
@@ -112,13 +112,13 @@ def pack_piece(
     """Return a piece's offset among the weights, and what goes there."""
     weight, weight_format = piece.weight, placement.formats[piece.weight.tensor]
     tensor = tensors[weight.tensor]
-    rows = tensor.read(piece.first_row, piece.rows)
     if isinstance(weight, Matrix):
+        rows = pick_rows(tensor.read, weight.sources(piece.first_row, piece.rows))
         if tensor.format != weight_format:
             rows = rounding.convert(rows, tensor.format, weight_format, repr(weight.tensor))
-        return piece.offset, placement.backend.pack(weight_format, _pair(rows, weight.paired))
-    values = rounding.decode(rows, tensor.format).ravel()
-    return piece.offset, _pair(values[weight.first : weight.first + weight.size], weight.paired)
+        return piece.offset, placement.backend.pack(weight_format, rows)
+    values = rounding.decode(tensor.read(0, tensor.rows), tensor.format).ravel()
+    return piece.offset, values[weight.sources()]
 
 
 def _build(path: Path, artifact: GgufFile, placement: Placement, binding: dict[str, Any]) -> None:
@@ -149,13 +149,6 @@ def _huge_pages(parts: Iterable[tuple[int, Array]], size: int) -> Iterator[bytea
     yield pending.ljust(size - done, b"\0")
 
 
-def _pair(rows: Array, run: int) -> Array:
-    """Interleave the two halves of each run of rows. A run of 0 leaves them as they are."""
-    if not run:
-        return rows
-    return rows.reshape(-1, 2, run // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-
 def pieces(placement: Placement, weights: Iterable[Matrix | Vector]) -> Iterator[Piece]:
     for weight in weights:
         span = placement.spans[weight]
@@ -163,12 +156,11 @@ def pieces(placement: Placement, weights: Iterable[Matrix | Vector]) -> Iterator
             yield Piece(weight, 0, 1, span.start)
             continue
         weight_format, offset = placement.formats[weight.tensor], span.start
-        grain = math.lcm(PACK_ROWS, weight.paired or 1)
-        step = round_up(max(1, _PIECE_WEIGHTS // weight.columns), grain)
+        step = round_up(max(1, _PIECE_WEIGHTS // weight.columns), PACK_ROWS)
         for expert in range(max(weight.experts, 1)):
             for done in range(0, weight.rows, step):
                 rows = min(step, weight.rows - done)
-                yield Piece(weight, weight.first_row + expert * weight.rows + done, rows, offset)
+                yield Piece(weight, expert * weight.rows + done, rows, offset)
                 offset += placement.backend.packed_bytes(weight_format, rows, weight.columns)
 
 

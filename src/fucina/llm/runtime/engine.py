@@ -10,8 +10,9 @@ import numpy as np
 from fucina.device import Buffer, Program
 from fucina.device.buffer import Array
 from fucina.errors import CapacityError, NumericalError
-from fucina.llm.compiler.graph import Graph, Rope
+from fucina.llm.compiler.graph import Graph, Vector
 from fucina.llm.compiler.passes import fuse
+from fucina.llm.compiler.rotary import frequencies
 from fucina.llm.formats import Format
 from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import NOT_FINITE
@@ -84,9 +85,9 @@ class Engine:
             self.stages, plan, weights, device.allocate, device.reserve
         )
         for rope, buffer in self._resident.frequencies.items():
-            device.write(buffer, self._frequencies(rope))
+            device.write(buffer, frequencies(rope, plan.context, self._read_vector))
         resident = self._resident
-        home = Home(device, resident.pool, resident.page_table, None)
+        home = Home(device, resident.pool, resident.page_table, resident.states)
         self.state = StateStore(self.pages, [home])
         self.max_adjustments = resident.adjustments.shape[0]
         self.asynchronous = device.asynchronous
@@ -164,7 +165,7 @@ class Engine:
         )
         if size not in self._recordings:
             step = Step(self.stages, self.placement, self._resident, self._scratch, size)
-            program = self.device.record(step.lower(self.stages))
+            program = self.placement.backend.choices.record(self.device, step.lower(self.stages))
             self._recordings[size] = _Recording(step, program, np.zeros((), step.inputs.dtype))
         return self._recordings[size]
 
@@ -197,13 +198,8 @@ class Engine:
         if tables:
             self.device.write(self._resident.adjustments[:first], np.concatenate(tables))
 
-    def _frequencies(self, rope: Rope) -> Array:
-        frequencies = rope.base ** (-np.arange(0, rope.size, 2) / rope.size) / rope.scale
-        if rope.divisors is None:
-            return frequencies
-        divisors = self.device.read(self.placement.vector(self._resident.weights, rope.divisors))
-        with np.errstate(all="ignore"):  # A damaged divisor shows in the logits, as an error.
-            return np.divide(frequencies, divisors, out=frequencies)
+    def _read_vector(self, vector: Vector) -> Array:
+        return self.device.read(self.placement.vector(self._resident.weights, vector))
 
 
 def _fed_runs(chunks: abc.Sequence[Chunk]) -> list[list[int]]:

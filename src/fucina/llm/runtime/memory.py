@@ -11,20 +11,23 @@ from numpy.typing import DTypeLike
 from fucina.device import Buffer
 from fucina.device.buffer import Shape, ceil_div
 from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
-from fucina.llm.compiler.stages import QkvStage, Stage, TurnsStage
+from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
-from fucina.llm.kernels.operations import ADJUSTMENT, PAGE, head_page_length
+from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
+from fucina.llm.runtime.caches import CacheLayout
 from fucina.llm.runtime.placement import Placement, weights_of
-from fucina.llm.runtime.step import Resident, Step, kv_stages
+from fucina.llm.runtime.step import Resident, Step
 
 KV_TYPES: dict[str, type[np.generic]] = {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 MAX_OUTPUTS = 128
 """No step gives more rows of logits: each is as long as the vocabulary."""
 _DEFAULT_SHARE = 0.9
 """The part of the spare memory that a context chosen by default may fill."""
 _SHARED_CONTEXTS, _SHARED_SHARE = 16, 0.5
 """For replies side by side, the pool grows to so many contexts, within this part of the same."""
+_STATES_SHARE = 0.25
+"""Recurrent states take at most this part of the spare memory, or else there are just two."""
 
 
 @dataclass
@@ -56,6 +59,11 @@ class MemoryPlan:
     sequences: int
     weight_bytes: int
     scratch_bytes: int
+    state_length: int = 0  # The float32 elements of one sequence's recurrent state.
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.sequences * self.state_length
 
     @property
     def kv_bytes(self) -> int:
@@ -77,42 +85,61 @@ def plan_memory(
         raise InputError(
             f"A context of {limits.context:,} tokens is more than this model's {longest:,}."
         )
-    layers = kv_stages(stages)
-    heads, kv_type = layers[0].heads, np.dtype(KV_TYPES[limits.kv])
-    _check_head_size(layers[0], limits.kv)
-    page_shape = (len(layers), 2, heads.kv, head_page_length(heads.size, kv_type))
-    bytes_per_page = limits.contexts * math.prod(page_shape) * kv_type.itemsize
+    for stage in stages:
+        _check_head_size(stage, limits.kv)
+    caches, kv_type = CacheLayout(stages), np.dtype(KV_TYPES[limits.kv])
+    page_length, state_bytes = caches.page_length(kv_type), 4 * caches.state_length
+    bytes_per_page = limits.contexts * page_length * kv_type.itemsize
 
-    def plan(context: int, scratch_bytes: int) -> MemoryPlan:
-        pool_shape = (limits.contexts * ceil_div(context, PAGE), *page_shape)
-        sizes = placement.size, scratch_bytes
-        return MemoryPlan(context, pool_shape, kv_type, limits.sequences, *sizes)
+    def plan(context: int, sequences: int, scratch_bytes: int) -> MemoryPlan:
+        pool_shape = (limits.contexts * ceil_div(context, PAGE), page_length)
+        sizes = placement.size, scratch_bytes, caches.state_length
+        return MemoryPlan(context, pool_shape, kv_type, sequences, *sizes)
 
     free = placement.backend.device.free_bytes()
     free = free if limits.memory is None else min(free, limits.memory)
     # Scratch grows with the context, so it is measured for the longest that could be chosen.
     ceiling = limits.context or min(longest, max(1, free // bytes_per_page) * PAGE)
-    scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, 0))
+    scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, limits.sequences, 0))
     spare = free - placement.size - scratch_bytes
+    sequences = limits.sequences
+    if state_bytes:
+        sequences = min(sequences, max(2, int(_STATES_SHARE * spare) // state_bytes))
+        spare -= sequences * state_bytes
     fitting = max(0, int(_DEFAULT_SHARE * spare) // bytes_per_page * PAGE)
-    chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), scratch_bytes)
+    chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), sequences, scratch_bytes)
     if chosen.kv_bytes > spare:
-        mend = f"a context of {fitting:,} or less" if fitting else "a smaller quantisation or model"
-        raise CapacityError(
-            f"This model needs {format_bytes(placement.size + scratch_bytes + chosen.kv_bytes)} "
-            f"({format_bytes(placement.size)} of weights, {format_bytes(chosen.kv_bytes)} for a "
-            f"context of {chosen.context:,} tokens, {format_bytes(scratch_bytes)} of scratch), "
-            f"but the device has {format_bytes(free)} free. Use {mend}."
-        )
+        raise _too_large(chosen, free, fitting)
     pages = chosen.pool_shape[0]
-    wanted = min(limits.sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
+    wanted = min(sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
     affordable = int(_SHARED_SHARE * spare) // (chosen.kv_bytes // pages)
-    return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), *page_shape))
+    return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), page_length))
 
 
-def _check_head_size(layer: QkvStage, kv: str) -> None:
-    size = layer.heads.size
-    step = 32 if kv == "q8_0" else 16 if layer.query_norm else 8
+def _too_large(plan: MemoryPlan, free: int, fitting: int) -> CapacityError:
+    needed = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.state_bytes
+    states = f"{format_bytes(plan.state_bytes)} of recurrent state, " if plan.state_bytes else ""
+    mend = f"a context of {fitting:,} or less" if fitting else "a smaller quantisation or model"
+    return CapacityError(
+        f"This model needs {format_bytes(needed)} ({format_bytes(plan.weight_bytes)} of weights, "
+        f"{format_bytes(plan.kv_bytes)} for a context of {plan.context:,} tokens, {states}"
+        f"{format_bytes(plan.scratch_bytes)} of scratch), but the device has "
+        f"{format_bytes(free)} free. Use {mend}."
+    )
+
+
+def _check_head_size(stage: Stage, kv: str) -> None:
+    if isinstance(stage, DeltaStage):
+        sizes = stage.rule.heads.key_size, stage.rule.heads.value_size
+        if any(size % 16 for size in sizes):
+            raise UnsupportedError(
+                f"This model's recurrent heads have keys of {sizes[0]} and values of {sizes[1]} "
+                "elements. Their kernels take multiples of 16."
+            )
+    if not isinstance(stage, QkvStage):
+        return
+    size = stage.heads.size
+    step = 32 if kv == "q8_0" else 16 if stage.query_norm else 8
     if size % step or size > MAX_HEAD_SIZE:
         raise UnsupportedError(
             f"This model has attention heads of {size} elements. With {kv} keys and values, its "
@@ -128,6 +155,7 @@ def resident_buffers(
     reserve: Allocate,
 ) -> Resident:
     ropes = [stage.rope for stage in stages if isinstance(stage, TurnsStage)]
+    state_shape = (plan.sequences, plan.state_length)
     return Resident(
         weights,
         pool=reserve(plan.pool_shape, plan.kv_type),
@@ -136,6 +164,7 @@ def resident_buffers(
         adjustments=allocate((plan.pool_shape[0] * PAGE + stages[-1].width,), ADJUSTMENT),
         drawn=allocate((MAX_OUTPUTS,), np.int32),
         frequencies={rope: allocate((rope.size // 2,), np.float64) for rope in ropes},
+        states=reserve(state_shape, np.float32) if plan.state_length else None,
     )
 
 

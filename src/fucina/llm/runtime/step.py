@@ -11,8 +11,9 @@ from fucina.device import Buffer, Launch
 from fucina.device.buffer import ALIGNMENT, Shape, ceil_div, round_up
 from fucina.llm.compiler import stages as s
 from fucina.llm.compiler.arena import plan_arena
-from fucina.llm.compiler.graph import Linear, Matrix, Node, Norm, Rope, Vector
+from fucina.llm.compiler.graph import HeadNorm, Linear, Matrix, Node, Norm, Rope, Vector
 from fucina.llm.kernels import operations as ops
+from fucina.llm.runtime.caches import CacheLayout
 from fucina.llm.runtime.placement import Placement
 
 
@@ -21,11 +22,12 @@ class Resident:
     """The buffers that outlast a step."""
 
     weights: Buffer
-    pool: Buffer
+    pool: Buffer  # [pages, elements]
     page_table: Buffer
     adjustments: Buffer
     drawn: Buffer
     frequencies: dict[Rope, Buffer]
+    states: Buffer | None = None  # [sequences, elements]: all that a sequence keeps besides pages
 
 
 class Bump:
@@ -76,7 +78,7 @@ class Step:
         parts = {name: self._input(name) for name in ("count", "tokens", "positions", "sequences")}
         self._batch = ops.Batch(**parts, page_table=resident.page_table)
         self.tokens = self._batch.tokens
-        self._layers = {stage: layer for layer, stage in enumerate(kv_stages(stages))}
+        self._caches = CacheLayout(stages)
 
         self._scratch, self._head = scratch, stages[-1]
         self.buffer_bytes = cut.end
@@ -89,19 +91,24 @@ class Step:
         for stage in stages:
             for operation in self._finale() if stage is self._head else [self._operation(stage)]:
                 workspace = Bump(self._scratch, self.buffer_bytes)
-                launches += self._placement.backend.lower(operation, workspace)
+                launches += self._placement.backend.launches(operation, workspace)
                 self.workspace_bytes = max(self.workspace_bytes, workspace.end - self.buffer_bytes)
         return launches
 
     def _operation(self, stage: s.Stage) -> ops.Operation:
-        batch, out = self._batch, self._value(stage)
-        inputs = [self._value(value) for value in stage.inputs]
+        batch, out = self._batch, self.value(stage)
+        inputs = [self.value(value) for value in stage.inputs]
         match stage:
             case s.LookupStage():
                 places = self._matrix(stage.position_table) if stage.position_table else None
                 return ops.Lookup(batch, self._matrix(stage.table), stage.scale, places, out)
             case s.TurnsStage():
-                return ops.Turns(batch, self._resident.frequencies[stage.rope], out)
+                frequencies = self._resident.frequencies[stage.rope]
+                return ops.Turns(batch, frequencies, out, stage.rope.magnitude)
+            case s.BlendStage():
+                return self._blend(stage, inputs, out)
+            case s.DeltaStage():
+                return self._delta_rule(stage, inputs, out)
             case s.ProductStage():
                 return self._product(stage, batch.count, out)
             case s.QkvStage():
@@ -110,28 +117,19 @@ class Step:
                     inputs[0],
                     self._norm(stage.norm),
                     self._affine(stage.query),
-                    self._affine(stage.key),
-                    self._affine(stage.value),
-                    turns=inputs[1] if len(inputs) > 1 else None,
-                    kv=self._kv(stage),
+                    self._affine(stage.key) if stage.key else None,
+                    self._affine(stage.value) if stage.value else None,
+                    turns=self.value(stage.turns) if stage.turns else None,
+                    kv=self.kv(stage),
                     queries=out,
                     head_norms=self._head_norms(stage),
+                    normed_values=stage.normed_values,
                 )
             case s.AttendStage(inputs=[s.QkvStage() as qkv]):
-                return ops.Attend(batch, inputs[0], self._kv(qkv), stage.scale, stage.window, out)
-            case s.ExpertsStage(experts=experts):
-                return ops.MixExperts(
-                    batch.count,
-                    out,
-                    self._norm(stage.norm),
-                    self._matrix(experts.router),
-                    self._matrix(experts.gate),
-                    self._matrix(experts.up),
-                    self._matrix(experts.down),
-                    experts.used,
-                    experts.function,
-                    stage.scale,
-                )
+                kv, sinks = self.kv(qkv), self._vector(stage.sinks) if stage.sinks else None
+                return ops.Attend(batch, inputs[0], kv, stage.scale, stage.window, out, sinks)
+            case s.ExpertsStage():
+                return self._experts(stage, inputs[0], out)
         raise TypeError(f"{type(stage).__name__} has no operation")
 
     def _finale(self) -> list[ops.Operation]:
@@ -148,7 +146,7 @@ class Step:
     ) -> ops.Product:
         return ops.Product(
             count,
-            self._value(stage.inputs[0]),
+            self.value(stage.inputs[0]),
             self._affine(stage.linear),
             out,
             norm=self._norm(stage.norm) if stage.norm else None,
@@ -157,6 +155,58 @@ class Step:
             scale=stage.scale,
             accumulate=stage.overwritten is not None,
             rows=rows,
+            cap=stage.cap,
+        )
+
+    def _blend(self, stage: s.BlendStage, inputs: list[Buffer], out: Buffer) -> ops.Blend:
+        return ops.Blend(
+            self._batch.count,
+            inputs[0],
+            out,
+            norm=self._norm(stage.norm) if stage.norm else None,
+            gate=None if stage.gate_first is None else inputs[1],
+            gate_first=stage.gate_first or 0,
+            residual=inputs[-1] if stage.added else None,
+            scale=stage.scale,
+            factor=self._vector(stage.factor) if stage.factor else None,
+        )
+
+    def _delta_rule(self, stage: s.DeltaStage, inputs: list[Buffer], out: Buffer) -> ops.DeltaRule:
+        rule, (x, steps, strengths) = stage.rule, inputs
+        assert self._resident.states
+        return ops.DeltaRule(
+            self._batch,
+            rule.heads,
+            x,
+            steps,
+            strengths,
+            self._vector(rule.filters).view((rule.heads.taps, rule.heads.channels)),
+            self._vector(rule.step_biases),
+            self._vector(rule.rates),
+            self._resident.states,
+            self._caches.first_of_state[stage],
+            out,
+        )
+
+    def _experts(self, stage: s.ExpertsStage, x: Buffer, out: Buffer) -> ops.MixExperts:
+        experts = stage.experts
+        biases = map(self._vector, vars(experts.biases).values()) if experts.biases else None
+        return ops.MixExperts(
+            self._batch.count,
+            x,
+            self._norm(stage.norm),
+            self._matrix(experts.router),
+            self._matrix(experts.gate),
+            self._matrix(experts.up),
+            self._matrix(experts.down),
+            experts.used,
+            experts.function,
+            stage.scale,
+            biases=ops.ExpertBiases(*biases) if biases else None,
+            router_norm=self._norm(stage.router_norm) if stage.router_norm else None,
+            router_scale=stage.router_scale,
+            expert_scales=self._vector(experts.scales) if experts.scales else None,
+            out=None if stage.in_place else out,
         )
 
     def _input(self, name: str) -> Buffer:
@@ -164,12 +214,12 @@ class Step:
         field, offset, *_ = self.inputs.dtype.fields[name]
         return self.inputs.view(field.shape, field.base, offset)
 
-    def _value(self, node: Node) -> Buffer:
+    def value(self, node: Node) -> Buffer:
         offset = self._plan.offsets[node] * self._capacity
         return self._arena.view((self._capacity, node.width), np.float32, offset)
 
-    def _kv(self, stage: s.QkvStage) -> ops.KvLayer:
-        return ops.KvLayer(self._resident.pool, self._layers[stage], stage.heads)
+    def kv(self, stage: s.QkvStage) -> ops.KvLayer:
+        return self._caches.layer(self._resident.pool, stage.cache)
 
     def _matrix(self, matrix: Matrix) -> ops.Weights:
         return self._placement.matrix(self._resident.weights, matrix)
@@ -181,20 +231,14 @@ class Step:
         bias = self._vector(linear.bias) if linear.bias else None
         return ops.Affine(self._matrix(linear.matrix), bias)
 
-    def _norm(self, norm: Norm) -> ops.Normalisation:
+    def _norm(self, norm: Norm | HeadNorm) -> ops.Normalisation:
+        if isinstance(norm, HeadNorm):
+            assert norm.weight
+            return ops.Normalisation("rms", norm.epsilon, self._vector(norm.weight))
         bias = self._vector(norm.bias) if norm.bias else None
         return ops.Normalisation(norm.kind, norm.epsilon, self._vector(norm.weight), bias)
 
     def _head_norms(self, stage: s.QkvStage) -> tuple[ops.Normalisation, ops.Normalisation] | None:
         if stage.query_norm is None or stage.key_norm is None:
             return None
-        query, key = (
-            ops.Normalisation("rms", norm.epsilon, self._vector(norm.weight))
-            for norm in (stage.query_norm, stage.key_norm)
-        )
-        return query, key
-
-
-def kv_stages(stages: Sequence[s.Stage]) -> list[s.QkvStage]:
-    """Return the stages that keep keys and values, in the order of the pool's layers."""
-    return [stage for stage in stages if isinstance(stage, s.QkvStage)]
+        return self._norm(stage.query_norm), self._norm(stage.key_norm)

@@ -19,6 +19,9 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 """How it writes a byte of a character that has no token."""
 
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+# In the vocabulary that has this token, all added tokens but a few take the space after them.
+# GGUF has no key that says so.
+_EATS_SPACE, _LEAVE_SPACE = "<|placeholder1|>", ("<unk>", "<s>", "<|endoftext|>")
 _LONGEST_MERGED_TOKEN = 1024  # Finding a token's merges takes the square of its length.
 
 
@@ -48,19 +51,26 @@ def from_metadata(metadata: Metadata) -> Backend:
             "The model has no tokenizer, so it takes token ids only. "
             "For text, put its tokenizer.json in the checkpoint's folder."
         )
-    if model not in (keys.BYTE_LEVEL, keys.SENTENCEPIECE):
+    if model not in (keys.BYTE_LEVEL, keys.SENTENCEPIECE, keys.MERGED_PIECES):
         raise UnsupportedError(
             f"The tokenizer model {model[:80]!r} is not supported; these are: "
-            f"{keys.BYTE_LEVEL} (byte-level BPE) and {keys.SENTENCEPIECE} (SentencePiece)."
+            f"{keys.BYTE_LEVEL} (byte-level BPE), {keys.SENTENCEPIECE} (SentencePiece) and "
+            f"{keys.MERGED_PIECES} (the same, with merges)."
         )
     with _library_errors("The model's vocabulary"):
         tokens = list(keys.strings(metadata, keys.TOKENS))
         types = _token_types(metadata, tokens)
         build = _byte_level if model == keys.BYTE_LEVEL else _sentencepiece
         backend = build(metadata, tokens, types)
+        greedy = model == keys.SENTENCEPIECE and _EATS_SPACE in tokens
         backend.add_tokens(
             [
-                AddedToken(text, normalized=False, special=kind != TokenType.USER_DEFINED)
+                AddedToken(
+                    text,
+                    normalized=False,
+                    special=kind != TokenType.USER_DEFINED,
+                    rstrip=greedy and text not in _LEAVE_SPACE,
+                )
                 for text, kind in zip(tokens, types, strict=True)
                 if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
             ]
@@ -112,39 +122,51 @@ def _token_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:
 def _byte_level(metadata: Metadata, tokens: Sequence[str], types: Sequence[int]) -> Backend:
     rule = splitting.by_name(keys.scalar(metadata, keys.PRE, "") or "default")
     vocabulary = {text: index for index, text in enumerate(tokens)}
-    merges = []
-    for merge in keys.strings(metadata, keys.MERGES):
-        left, _, right = merge.partition(" ")
-        if not right or left + right not in vocabulary:
-            raise keys.damaged(f"the merge {merge[:80]!r} in {keys.MERGES} makes no token")
-        merges.append((left, right))
+    merges = _listed_merges(metadata, vocabulary)
     backend = Backend(models.BPE(vocabulary, merges, ignore_merges=rule.whole_words))
+    if keys.scalar(metadata, keys.NFC, False):
+        backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = rule.pre_tokenizer()
     backend.decoder = decoders.ByteLevel()
     backend.post_processor = _framing(metadata, rule.adds_bos)
     return backend
 
 
+def _listed_merges(metadata: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in keys.strings(metadata, keys.MERGES):
+        left, _, right = merge.partition(" ")
+        if not right or left + right not in vocabulary:
+            raise keys.damaged(f"the merge {merge[:80]!r} in {keys.MERGES} makes no token")
+        merges.append((left, right))
+    return merges
+
+
 def _sentencepiece(metadata: Metadata, tokens: Sequence[str], types: Sequence[int]) -> Backend:
-    scores = keys.numbers(metadata, keys.SCORES, len(tokens))
-    ordinary = {
-        text: score
-        for text, score, kind in zip(tokens, scores, types, strict=True)
-        if kind == TokenType.NORMAL
-    }
+    vocabulary = {text: index for index, text in enumerate(tokens)}
+    listed = metadata[keys.MODEL] == keys.MERGED_PIECES
+    if listed:
+        merges = _listed_merges(metadata, vocabulary)
+    else:
+        scored = zip(tokens, keys.numbers(metadata, keys.SCORES, len(tokens)), types, strict=True)
+        merges = _merges_from_scores(
+            {text: score for text, score, kind in scored if kind == TokenType.NORMAL}
+        )
     unknown = named_ids(metadata).get("unk_token")
     model = models.BPE(
-        {text: index for index, text in enumerate(tokens)},
-        _merges_from_scores(ordinary),
+        vocabulary,
+        merges,
         unk_token=None if unknown is None else tokens[unknown],
         fuse_unk=True,
         byte_fallback=True,
     )
-    prefix = SPACE if keys.scalar(metadata, keys.ADD_SPACE_PREFIX, True) else ""
+    prefix = SPACE if keys.scalar(metadata, keys.ADD_SPACE_PREFIX, not listed) else ""
     backend = Backend(model)
     steps = [normalizers.Prepend(prefix)] if prefix else []
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
     backend.decoder = sentencepiece_decoder(bool(prefix))
+    if listed and "bos_token" in named_ids(metadata):  # Early files wrongly switch it off.
+        metadata = {**metadata, keys.ADD_BOS: True}
     backend.post_processor = _framing(metadata, adds_bos=True)
     return backend
 

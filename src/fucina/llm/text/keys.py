@@ -20,6 +20,7 @@ MERGES = "tokenizer.ggml.merges"
 ADD_BOS = "tokenizer.ggml.add_bos_token"
 ADD_EOS = "tokenizer.ggml.add_eos_token"
 ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+NFC = "tokenizer.ggml.normalizer.nfc"
 EOT_ID = "tokenizer.ggml.eot_token_id"
 EOM_ID = "tokenizer.ggml.eom_token_id"
 TOKENIZER_JSON = "tokenizer.huggingface.json"
@@ -37,6 +38,7 @@ NAMED_IDS = {
 
 # The values of MODEL.
 BYTE_LEVEL, SENTENCEPIECE, NO_TOKENIZER = "gpt2", "llama", "none"
+MERGED_PIECES = "gemma4"  # SentencePiece's spelling, with a list of merges in place of scores.
 
 _NO_ID = (-1, 2**32 - 1)  # How converters have written "this model has no such token".
 

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer as Backend
 from fucina.llm.text import keys
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
-_CONTROL_SHAPE = re.compile(f"<[|{_BAR}].+[|{_BAR}]>")
+_CONTROL_SHAPE = re.compile(rf"<[|{_BAR}].+[|{_BAR}]>|<\|\w+>|<\w+\|>")
 
 _END_OF_TURN = (
     *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|eot|>", "<|EOT|>"),
-    *("<|return|>", "<|eom_id|>", "<|call|>"),
+    *("<|return|>", "<|eom_id|>", "<|call|>", "<|tool_response>"),
 )
 _END_OF_TEXT = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOT>"),
