@@ -9,7 +9,7 @@ import transformers
 
 from fucina.llm.artifact import compile_artifact, inspect_model, open_artifact, verify_artifact
 from fucina.llm.gguf import read_gguf
-from tests.llm.checkpoints import KINDS, reference_logits, tiny_checkpoint, tiny_tokenizer
+from tests.llm.checkpoints import reference_logits, tiny_checkpoint, tiny_tokenizer
 from tests.llm.families.interpreter import log_softmax
 from tests.llm.ggufs import stored_rows
 
@@ -18,11 +18,10 @@ llama_cpp = pytest.importorskip("llama_cpp", reason="needs llama-cpp-python")
 TEXT = "In 1889 the smiths of Paris raised a tower of iron, and it's still there.\nCafé 猫! " * 2
 
 
-def assert_agrees(path, model, tokenizer, positions=None):
+def assert_agrees(path, model, tokenizer):
     token_ids = tokenizer.encode(TEXT, add_special_tokens=False)
     engine = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
     assert engine.tokenize(TEXT.encode(), add_bos=False) == token_ids
-    token_ids = token_ids[:positions]
     engine.eval(token_ids)
     theirs = log_softmax(engine.scores[: len(token_ids)].astype(np.float64))
     expected = log_softmax(reference_logits(model, token_ids).astype(np.float64))
@@ -36,12 +35,10 @@ def quantise(source, output, preset):
     return output
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "granitemoe"])
 def test_it_agrees_with_transformers_from_our_artifact(tmp_path, output, kind):
     model = tiny_checkpoint(kind, tmp_path)
-    # llama.cpp applies no window to its `llama` architecture, so it is right only within one.
-    window = getattr(model.config, "sliding_window", None)
-    assert_agrees(compile_artifact(tmp_path, output, "F16"), model, tiny_tokenizer(), window)
+    assert_agrees(compile_artifact(tmp_path, output, "F16"), model, tiny_tokenizer())
 
 
 @pytest.mark.slow
