@@ -1,31 +1,75 @@
 """The peer of splat_training.py: gsplat with its default strategy, in a plain PyTorch loop.
 
+    python benchmarks/splat_gsplat.py SCENE --splats out/splats.ply
+
 It trains on white from the scene's points, or from 100,000 random ones, with the rates of its own
 example trainer, fused Adam and a compiled loss. Its splats are scored by the code that scores ours.
+gsplat 1.5.3 never resets opacities, since its condition for that is always false; it runs as it is.
+
+On an H100, gsplat's first use builds its extension for two minutes, and a build that is cut off
+starts again. Training takes five more. Each figure is printed as soon as it is known.
 """
 
+import argparse
+import faulthandler
+import importlib
+import json
+import os
+import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from gsplat import DefaultStrategy, rasterization
 from torch.nn.functional import conv2d
 
-from fucina.splat import Splats
+from fucina.device import open_device
+from fucina.device.host import usable_cores
+from fucina.splat import Splats, load
 from fucina.splat.evaluation import evaluate, over_background, premultiply
+from fucina.splat.scenes import load_scene
 from fucina.splat.splats import SH_0
+from fucina.splat.training.recipe import FULL_RUN
 from fucina.splat.training.targets import read_views
 
 GPU = "cuda"
+STEPS_BETWEEN_NOTES = 1000
 
 
-def run(device, scene, steps, our_splats):
-    """Return the figures of its training, and of its rasteriser on the splats that we trained."""
-    figures = time_rasteriser(our_splats, scene.views("test"))  # Also builds its extension.
-    splats, seconds = train(scene, steps)
-    scores = evaluate(device, splats, scene.views("test"), "white")
-    quality = {"psnr": scores.psnr, "ssim": scores.ssim}
-    return figures | {"seconds": seconds, "splats": len(splats), "test/white": quality}
+def run(device, scene, steps, our_splats=None, eager=False):
+    """Yield the figures of its rasteriser on the splats that we trained, and of its training."""
+    os.environ.setdefault("MAX_JOBS", str(usable_cores()))
+    with phase("building or loading its extension", usual_seconds=180):
+        if importlib.import_module("gsplat.cuda._backend")._C is None:
+            sys.exit("gsplat found no CUDA toolkit to build its extension with.")
+    if our_splats is not None:
+        with phase("timing its rasteriser", usual_seconds=30):
+            figures = time_rasteriser(our_splats, scene.views("test"))
+        yield figures
+    if steps:
+        splats, seconds = train(scene, steps, eager)
+        scores = evaluate(device, splats, scene.views("test"), "white")
+        figures = {"steps": steps, "loss": "eager" if eager else "compiled", "seconds": seconds}
+        quality = {"psnr": scores.psnr, "ssim": scores.ssim}
+        yield figures | {"splats": len(splats), "test/white": quality}
+
+
+def note(text):
+    print(f"gsplat: {text}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def phase(name, usual_seconds):
+    """Say what is going on. A phase that takes longer than usual shows where it is."""
+    note(f"{name} ...")
+    start = time.perf_counter()
+    faulthandler.dump_traceback_later(usual_seconds, repeat=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    note(f"{name} took {time.perf_counter() - start:.1f} s")
 
 
 def tensor(values):
@@ -59,13 +103,11 @@ def time_rasteriser(splats, views, repeats=10):
     return {"forward_and_backward_ms": 1e3 * (clock() - start) / (repeats * len(cameras))}
 
 
-def loss_of(image, target, window):
+def loss_of(image, target, across, down):
     x, y = image.permute(0, 3, 1, 2), target.permute(0, 3, 1, 2)
     maps = torch.cat([x, y, x * x + y * y, x * y], dim=1)
-    maps = conv2d(maps, window, padding=(0, 5), groups=12)
-    mean_x, mean_y, squares, product = conv2d(maps, window.mT, padding=(5, 0), groups=12).chunk(
-        4, 1
-    )
+    maps = conv2d(maps, across, padding=(0, 5), groups=12)
+    mean_x, mean_y, squares, product = conv2d(maps, down, padding=(5, 0), groups=12).chunk(4, 1)
     both, each = mean_x * mean_y, mean_x**2 + mean_y**2
     ssim = (
         (2 * both + 1e-4) * (2 * (product - both) + 9e-4) / (each + 1e-4) / (squares - each + 9e-4)
@@ -93,7 +135,23 @@ def initial_parameters(points, radius):
     return torch.nn.ParameterDict(values)
 
 
-def train(scene, steps):
+def prepare_loss(targets, eager):
+    """Return the loss of an image against a target, compiled for every size before the clock."""
+    taps = tensor(np.exp(-(np.arange(-5, 6) ** 2) / 4.5))
+    across = (taps / taps.sum()).repeat(12, 1, 1, 1)
+    down = across.mT.contiguous()
+    # Its few kernels need no pool of workers, each of which would import torch.
+    function = loss_of if eager else torch.compile(loss_of, options={"compile_threads": 1})
+
+    def loss(image, target):
+        return function(image, target[None] / 255, across, down)
+
+    for target in {target.shape: target for target in targets}.values():
+        loss(torch.zeros(1, *target.shape, device=GPU, requires_grad=True), target).backward()
+    return loss
+
+
+def train(scene, steps, eager):
     torch.manual_seed(0)
     views = scene.views("train")
     eyes = np.array([view.camera.eye for view in views])
@@ -107,28 +165,49 @@ def train(scene, steps):
     }
     decay = torch.optim.lr_scheduler.ExponentialLR(optimisers["means"], 0.01 ** (1 / steps))
     strategy = DefaultStrategy()
+    strategy.check_sanity(raw, optimisers)
     state = strategy.initialize_state(scene_scale=radius)
 
     cameras = [camera_arguments(view.camera) for view in views]
     photographs = read_views(views, [view.camera for view in views])
     targets = [torch.tensor(over_background(premultiply(p), 1.0), device=GPU) for p in photographs]
-    taps = tensor(np.exp(-(np.arange(-5, 6) ** 2) / 4.5))
-    window, loss = (taps / taps.sum()).repeat(12, 1, 1, 1), torch.compile(loss_of)
-    blank = tensor(np.zeros((1, *targets[0].shape)))
-    loss(blank.clone().requires_grad_(), blank, window).backward()  # Compiles it, off the clock.
+    with phase("preparing the loss", usual_seconds=60):
+        loss = prepare_loss(targets, eager)
 
     start = clock()
     for step, view in enumerate(np.random.default_rng(0).integers(len(views), size=steps)):
         sh = torch.cat([raw["sh0"], raw["shN"]], dim=1)
         colours, alphas, info = render(raw, sh, cameras[view], min(step // 1000, 3))
         strategy.step_pre_backward(raw, optimisers, state, step, info)
-        loss(colours + 1 - alphas, targets[view][None] / 255, window).backward()
+        loss(colours + 1 - alphas, targets[view]).backward()
         for optimiser in optimisers.values():
             optimiser.step()
             optimiser.zero_grad()
         decay.step()
         strategy.step_post_backward(raw, optimisers, state, step, info, packed=False)
+        if (step + 1) % STEPS_BETWEEN_NOTES == 0:
+            note(f"step {step + 1:,}, {len(raw['means']):,} splats, {clock() - start:.1f} s")
     seconds = clock() - start
     arrays = {name: values.detach().cpu().numpy() for name, values in raw.items()}
     sh = np.concatenate([arrays.pop("sh0"), arrays.pop("shN")], axis=1)
     return Splats(**arrays, sh=sh), seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("scene")
+    parser.add_argument("--splats", help="a .ply to time its rasteriser on")
+    parser.add_argument("--steps", type=int, default=FULL_RUN, help="0 leaves training out")
+    parser.add_argument("--max-resolution", type=int)
+    parser.add_argument("--eager", action="store_true", help="do without torch.compile")
+    options = parser.parse_args()
+
+    scene = load_scene(options.scene, options.max_resolution, hold_out=True)
+    splats = load(options.splats) if options.splats else None
+    with open_device(GPU) as device:
+        for figures in run(device, scene, options.steps, splats, options.eager):
+            print(json.dumps({"gsplat": figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

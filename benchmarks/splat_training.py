@@ -99,6 +99,7 @@ def main():
     parser.add_argument(
         "--milestones", type=int, nargs="*", default=[33, 35], help="dB on test/white"
     )
+    parser.add_argument("--no-peer", action="store_true", help="leave gsplat out")
     options = parser.parse_args()
 
     scene = load_scene(options.scene, options.max_resolution, hold_out=True)
@@ -119,10 +120,13 @@ def main():
             flags = ("-DSIMD_SCALAR", "-march=native", "-fno-tree-vectorize")
             with CpuDevice(1, CCompiler(portable=True, flags=flags)) as scalar:
                 report("profile, scalar on one thread", profile_step(scalar, scene, snapshot))
+        if options.no_peer:
+            return
         if device.backend == "cuda" and importlib.util.find_spec("gsplat"):
             import splat_gsplat
 
-            report("gsplat", splat_gsplat.run(device, scene, options.steps, splats))
+            for figures in splat_gsplat.run(device, scene, options.steps, splats):
+                report("gsplat", figures)
         else:
             report("gsplat", "not run: it needs CUDA, and `pip install gsplat`")
 

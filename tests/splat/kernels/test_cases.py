@@ -6,7 +6,7 @@ import pytest
 from fucina.device import Contract, cache
 from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.errors import CapacityError
-from fucina.evidence.harness import Harness
+from fucina.evidence.harness import CheckError, Harness
 from fucina.evidence.variants import Choices
 from fucina.splat.evidence import JOB, raster_cases
 from fucina.splat.evidence.rig import (
@@ -37,7 +37,15 @@ def every_case():
 @pytest.mark.parametrize(("fixture", "case"), list(every_case()))
 def test_case(request, fixture, case):
     device = request.getfixturevalue(fixture)
-    case.run(Harness(device, Choices(JOB.stages(device.backend), case.variants)))
+    harness = Harness(device, Choices(JOB.stages(device.backend), case.variants))
+    case.run(harness)
+    assert harness.launched
+
+
+@pytest.mark.parametrize("backend", ["cpu", "simulated"])
+def test_plain_sums_fail_the_check_of_compensated_ones(request, backend):
+    with pytest.raises(CheckError, match=r"blend_backward\.sums"):
+        raster_cases.compensated_sums(Harness(request.getfixturevalue(backend)))
 
 
 @pytest.mark.slow

@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from fucina.device.cpu import CpuDevice
+from fucina.evidence.variants import Choices
 from fucina.splat.evaluation import evaluate, over_background, premultiply
+from fucina.splat.kernels.variants import stages
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
@@ -87,6 +89,15 @@ def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots, re
     trainer = start(cpu, scene, targets=pool)
     assert trainer.targets.slots == slots
     assert_same_bits(finish(trainer), unbroken)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["pairs=atomic sort=host", "pairs=subgroup targets=uploaded launch=single"],
+)
+def test_variants_of_the_same_bits_give_the_same_run(cpu, scene, unbroken, flags):
+    choices = Choices(stages("cpu")).with_flags(flags.split(), "cpu")
+    assert_same_bits(finish(start(cpu, scene, choices=choices, pairs=500)), unbroken)
 
 
 def test_the_seed_matters(cpu, scene, unbroken):

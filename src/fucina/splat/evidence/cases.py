@@ -54,6 +54,7 @@ def cases(backend: str) -> Iterator[Case]:
             for name, (check, varied) in checks.items():
                 if stage.name in varied.split():
                     yield Case(name, check, {stage.name: variant.name})
+    yield Case("compensated sums", raster.compensated_sums, {"backward": "kahan"})
 
 
 JOB = Job(JOB_NAME, stages, cases)

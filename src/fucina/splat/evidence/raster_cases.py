@@ -114,6 +114,21 @@ def crowded_tile(harness: Harness) -> None:
     _expect(rig, truth.image, gradients)
 
 
+def compensated_sums(harness: Harness) -> None:
+    """Under a splat of even alpha, one row's gradient is so large that floats lose the others'."""
+    camera = make_camera(1, 8)
+    table = make_table(camera, 1)
+    table[0, :6] = (*place(camera, [[0, 4]], 2)[0], 6, 6, 6)
+    table[0, layout.OPACITY] = 20
+    rig, gradient = Rig(harness, table, camera), np.full((8, 1, 4), 0.45, np.float32)
+    gradient[0] = 2**24
+    harness.device.write(rig.canvas.image_gradient, rig.planes(gradient))
+    rig.run(*rig.pipeline.forward(), rig.pipeline.backward()[0])
+    truth = np.float64(np.float32(0.999)) * gradient[..., :3].sum(axis=(0, 1), dtype=np.float64)
+    sums = harness.device.read(rig.pipeline.sums)["colour"][0]
+    compare("blend_backward.sums", sums, truth, Tolerance(absolute=1))  # A plain sum is off by 3.
+
+
 def tile_lists(harness: Harness) -> None:
     """They are sorted, and hold the ellipses and no more."""
     camera, device = make_camera(150, 140), harness.device

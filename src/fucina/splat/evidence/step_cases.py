@@ -79,6 +79,7 @@ def photographs(harness: Harness) -> None:
         for view, target in zip(views, targets, strict=True):
             write_png(view.path, target)
         trainer = Trainer(harness.device, views, snapshot, launcher_of(harness).choices, pairs=8)
+        harness.launched |= {launch.kernel.name for launch in trainer.program.launches}
         for steps in (2, 1):
             trainer.advance(steps)
             (step,) = trainer.schedule.plan(trainer.step - 1, trainer.step)

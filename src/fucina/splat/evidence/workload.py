@@ -21,7 +21,7 @@ from fucina.splat.training.checkpoint import CHECKPOINT_NAME, load_checkpoint, r
 from fucina.splat.training.recipe import Schedule
 from fucina.splat.training.targets import largest_sides
 
-_PIXELS_IN_A_CPU_ROUND = 1_300_000
+_PIXELS_IN_A_CPU_ROUND = 700_000
 _SHORT_RUN = {"cpu": 40, "cuda": 2000}
 
 
@@ -97,6 +97,7 @@ class _Rounds(Run):
     def __init__(self, workload: _Training, choices: Choices) -> None:
         self._workload, self._starts = workload, cycle(workload.starts)
         self._trainer = workload.situation.trainer(choices)
+        self._trainer.require_edits_used()
 
     def prepare(self) -> None:
         trainer = self._trainer

@@ -88,6 +88,7 @@ def train(
         _require_writable(folder)
         snapshot = snapshot or Snapshot.at_start(views, loaded.points, settings)
         trainer = Trainer(opened, views, snapshot, choices)
+        trainer.require_edits_used()
         del snapshot
         require_disk(folder / RESULT_NAME, _PLY_BYTES_PER_SPLAT * _likely_splats(trainer, views))
         log.info(

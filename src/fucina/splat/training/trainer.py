@@ -7,6 +7,7 @@ import numpy as np
 
 from fucina.device import Device, Program
 from fucina.device.buffer import Array
+from fucina.device.kernel import ContractError
 from fucina.errors import InputError
 from fucina.evidence.variants import Choices
 from fucina.splat.kernels.canvas import Canvas
@@ -77,8 +78,10 @@ class Trainer:
         self._plan = device.allocate((_PLANNED_STEPS,), STEP)
         self.model = Model(device, self.canvas, held or snapshot.tables)
         self._record(pairs)
+
+    def require_edits_used(self) -> None:
         kernels = {x.kernel.name for x in (*self.program.launches, *self.model.launches())}
-        if unused := sorted(launcher.choices.edits.keys() - kernels):
+        if unused := sorted(self._launcher.choices.edits.keys() - kernels):
             raise InputError(
                 f"With these variants, training has no kernel {unused[0]} for a file to replace. "
                 f"It has {', '.join(sorted(kernels))}."
@@ -133,6 +136,8 @@ class Trainer:
             plan, slots = plan[state["steps"] :], slots[state["steps"] :]
             if state["overflow"]:
                 self._record(room_for_pairs(int(state["pairs_needed"]), device, self._launcher))
+            elif len(plan):
+                raise ContractError("finish_step did not count every step")
         errors = device.read(canvas.errors).sum(axis=0, dtype=np.float64)
         self.loss = float(
             errors[:3].sum(axis=0) @ (last["l1_weight"], last["ssim_weight"])
