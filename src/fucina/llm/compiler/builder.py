@@ -97,14 +97,14 @@ class GraphBuilder:
             )
         return parts
 
-    def linear_halves(self, x: Node, name: str, width: int, run: int) -> list[Node]:
-        """Apply two products of `width` rows whose matrices alternate, `run` rows at a time."""
-        whole = self._matrix(name, 2 * width, x.width)
-        halves = [
-            replace(whole, rows=width, first_row=first, run=run, stride=2 * run)
-            for first in (0, run)
-        ]
-        return [self._add(Linear(width, (x,), matrix, None)) for matrix in halves]
+    def alternate(self, product: Node, run: int) -> list[Node]:
+        """Replace a product by two, whose matrices take its rows in turn, `run` at a time."""
+        assert isinstance(product, Linear)
+        _require(product.bias is None, f"the gated {product.matrix.tensor!r} has a bias")
+        self._nodes.remove(product)
+        half = replace(product.matrix, rows=product.width // 2, run=run, stride=2 * run)
+        halves = half, replace(half, first_row=half.first_row + run)
+        return [self._add(Linear(half.rows, product.inputs, matrix, None)) for matrix in halves]
 
     def dot(self, x: Node, name: str) -> Node:
         """Multiply by a matrix of one row, which is stored as a vector."""

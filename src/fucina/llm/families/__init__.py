@@ -1,6 +1,7 @@
 """The families of models: from a checkpoint to GGUF's terms, and from those to a graph."""
 
 from collections.abc import Collection, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from fucina.errors import FormatError, UnsupportedError
@@ -87,7 +88,7 @@ def build_graph(
         if name not in tensors:
             raise FormatError(f"{origin} lacks the tensor {name!r}, which its settings call for.")
         tensor = tensors[name]
-        if tensor.shape != shape:
+        if _squeezed(tensor.shape) != _squeezed(shape):
             raise FormatError(
                 f"{origin}: the tensor {_label(name, tensor)} has the shape "
                 f"{list(tensor.shape)}, but the model's settings call for {list(shape)}."
@@ -136,6 +137,11 @@ def _require_whole_model(metadata: Metadata, tensors: Collection[str], origin: s
         )
     if not tensors:
         raise FormatError(f"{origin} has no tensors: it is at most a tokenizer, not a model.")
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Some writers of GGUF drop outer dimensions of 1, and some keep them."""
+    return tuple(dropwhile(lambda size: size == 1, shape))
 
 
 def _label(name: str, tensor: TensorInfo | Tensor) -> str:

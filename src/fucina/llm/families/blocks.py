@@ -1,7 +1,7 @@
 """The parts of a graph that several families share, built from GGUF's settings and names."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fucina.llm.compiler.builder import GraphBuilder
 from fucina.llm.compiler.graph import ActivationName, Heads, Node
@@ -89,13 +89,10 @@ class RotaryAttention:
 
     def __call__(self, graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node:
         heads, layer = attention_heads(settings), layer_of(block)
+        rows = replace(heads, query=2 * heads.query) if self.gated else heads
+        q, k, v = project(graph, x, block, rows)
         if self.gated:
-            q, gate = graph.linear_halves(
-                x, f"{block}.attn_q", heads.query * heads.size, heads.size
-            )
-            k, v = (graph.linear(x, f"{block}.attn_{part}", heads.kv * heads.size) for part in "kv")
-        else:
-            q, k, v = project(graph, x, block, heads)
+            q, gate = graph.alternate(q, heads.size)
         if self.head_norms:
             q = graph.head_norm(q, f"{block}.attn_q_norm", heads.size, epsilon(settings))
             k = graph.head_norm(k, f"{block}.attn_k_norm", heads.size, epsilon(settings))

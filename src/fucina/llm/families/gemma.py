@@ -33,6 +33,7 @@ def rope_sections(config: Fields, local_base: float) -> tuple[Fields, float]:
     both = config.section("rope_parameters")
     full, local = both.section("full_attention"), both.section("sliding_attention")
     rope.rope_kind(local, "default")
+    local.choice("partial_rotary_factor", 1.0)
     base = local.number("rope_theta", local_base)
     both.refuse(both.unread())
     local.refuse(local.unread())

@@ -25,9 +25,9 @@ def _usual_scale(layers: int, width: int, heads: int, head_size: int) -> float:
 
 
 def _convert_rope(config: Fields, head_size: int) -> Converted:
-    older = config.get("rope_scaling") or {}
     full, local_base = gemma.rope_sections(config, config.number("rope_local_base_freq", 1e4))
-    section = config.section("rope_scaling") if older else full
+    section = config.section("rope_scaling") if config.get("rope_scaling") else full
+    section.choice("partial_rotary_factor", 1.0)
     section.assume(rope_theta=full.number("rope_theta", config.number("rope_theta")))
     settings, derived = rope.convert_rope(
         config, section, head_size, rope.rope_kind(section, "default", "linear")

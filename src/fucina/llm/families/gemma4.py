@@ -108,6 +108,7 @@ def _convert_layers(
 
 def _convert(defaults: dict[str, int], config: Fields, tensors: Tensors) -> Converted:
     config.assume(**gemma.DEFAULTS | _DEFAULTS | defaults)
+    config.ignore("sliding_window_pattern")
     config.choice("use_bidirectional_attention", False, "vision")  # Text stays causal.
     layers = config.count("num_hidden_layers", limit=MAX_BLOCKS)
     # transformers takes away the last layer's window, whatever the config says.
@@ -209,6 +210,7 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
         "rope.freq_base_swa",
         "rope.dimension_count_swa",
     )
+    settings.choice("attention.causal", True)
     x = gemma.embed(graph, settings)
     size = settings.count("embedding_length_per_layer_input", 0, least=0)
     inputs = _layer_inputs(graph, settings, x, size) if size else None

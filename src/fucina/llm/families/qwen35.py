@@ -26,7 +26,7 @@ _EXPERT_NAMES: dict[str, Target] = {
     "layers.N.mlp.shared_expert.gate_proj": "blk.N.ffn_gate_shexp",
     "layers.N.mlp.shared_expert.up_proj": "blk.N.ffn_up_shexp",
     "layers.N.mlp.shared_expert.down_proj": "blk.N.ffn_down_shexp",
-    "layers.N.mlp.shared_expert_gate": {"blk.N.ffn_gate_inp_shexp": mapped(np.ravel)},
+    "layers.N.mlp.shared_expert_gate": "blk.N.ffn_gate_inp_shexp",
 }
 _PERIOD = 4
 _MAX_HEADS, _MAX_SIZE, _MAX_TAPS = 1024, 1024, 16
@@ -71,6 +71,7 @@ def _convert_rope(config: Fields, head_size: int) -> Converted:
 def _convert(own_names: dict[str, Target], config: Fields, tensors: Tensors) -> Converted:
     config.assume(head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768)
     config.choice("attn_output_gate", True)
+    config.choice("output_gate_type", "swish", "silu")
     config.choice("attention_bias", False)
     config.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
     heads = DeltaHeads(
@@ -105,6 +106,7 @@ def _convert_moe(config: Fields, tensors: Tensors) -> Converted:
     shared = config.count("shared_expert_intermediate_size", 512)
     config.assume(intermediate_size=shared)
     config.choice("norm_topk_prob", True)
+    config.choice("decoder_sparse_step", 1)
     settings, renamed = _convert(_EXPERT_NAMES, config, stack_experts(tensors, config.origin))
     settings["expert_count"] = config.count("num_experts", 256)
     settings["expert_used_count"] = config.count("num_experts_per_tok", 8)
