@@ -36,3 +36,21 @@ def rewrite(source, output, keys=(), tensors=(), keep=lambda key: True):
 
 def without_fucina_keys(source, output):
     return rewrite(source, output, keep=lambda key: not key.startswith("fucina."))
+
+
+def split(source, folder, count):
+    """Cut a file into parts as llama-gguf-split does, and return their paths."""
+    file, paths = read_gguf(source), []
+    for number, names in enumerate(np.array_split(list(file.tensors), count)):
+        keys = {
+            "split.no": np.uint16(number),
+            "split.count": np.uint16(count),
+            "split.tensors.count": np.int32(len(file.tensors)),
+        }
+        placed = lay_out(
+            (n, file.tensors[n].shape, file.tensors[n].format) for n in map(str, names)
+        )
+        paths.append(folder / f"{source.stem}-{number + 1:05}-of-{count:05}.gguf")
+        metadata = keys if number else file.typed_metadata() | keys
+        write_gguf(paths[-1], metadata, placed, lambda tensor: [stored_rows(file, tensor.name)])
+    return paths

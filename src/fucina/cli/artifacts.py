@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import JsonOption, ModelArgument, QuantOption, ThreadsOption
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption, ThreadsOption
 from fucina.cli.output import columns, print_lines
 from fucina.errors import InputError, format_bytes
 
@@ -23,6 +23,7 @@ def compile_command(
         Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")
     ] = None,
     quant: QuantOption = None,
+    revision: RevisionOption = None,
     threads: ThreadsOption = None,
     dry_run: Annotated[
         bool,
@@ -39,7 +40,9 @@ def compile_command(
     if output is None and not dry_run:
         raise InputError("Name the file to write, as in `-o model.gguf`, or add --dry-run.")
     from fucina.llm.artifact import compile_artifact, inspect_model, preview_artifact
+    from fucina.llm.sources import at_revision
 
+    source = str(at_revision(source, revision))
     if dry_run or output is None:
         report = preview_artifact(source, quant)
         lines = _tensor_lines(report)
@@ -49,14 +52,17 @@ def compile_command(
     print_lines([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
 
 
-def inspect_command(model: ModelArgument, as_json: JsonOption = False) -> None:
+def inspect_command(
+    model: ModelArgument, revision: RevisionOption = None, as_json: JsonOption = False
+) -> None:
     """Show a model's settings and tensors, without reading or downloading its weights.
 
     Example: fucina inspect smol.gguf
     """
     from fucina.llm.artifact import inspect_model
+    from fucina.llm.sources import at_revision
 
-    report = inspect_model(model)
+    report = inspect_model(at_revision(model, revision))
     if as_json:
         print_lines([json.dumps(asdict(report))])
         return
@@ -67,7 +73,10 @@ def inspect_command(model: ModelArgument, as_json: JsonOption = False) -> None:
 
 
 def verify_command(
-    artifact: Annotated[Path, typer.Argument(help="A .gguf file.", show_default=False)],
+    artifact: Annotated[
+        str, typer.Argument(help="A .gguf file, here or on the hub.", show_default=False)
+    ],
+    revision: RevisionOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a GGUF file's structure, and its tensors against their digests.
@@ -76,8 +85,9 @@ def verify_command(
     """
     from fucina.llm.artifact import verify_artifact
     from fucina.llm.runtime.deployment import discard_damaged_deployments
+    from fucina.llm.sources import at_revision
 
-    result = verify_artifact(artifact)
+    result = verify_artifact(at_revision(artifact, revision))
     discard_damaged_deployments(result.path)
     text = f"{result.path}: {result.summary}"
     print_lines([json.dumps(asdict(result), default=str) if as_json else text])

@@ -12,6 +12,7 @@ from fucina.cli.options import (
     DeviceOption,
     JsonOption,
     KvOption,
+    RevisionOption,
     ThreadsOption,
 )
 from fucina.cli.output import columns, print_lines
@@ -42,6 +43,7 @@ def bench_command(
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the time of each kernel in the last step.")
     ] = False,
+    revision: RevisionOption = None,
     kv: KvOption = "f16",
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
@@ -57,11 +59,15 @@ def bench_command(
     from fucina.device import open_device
     from fucina.llm.bench.measure import Workload
     from fucina.llm.bench.report import bench_model, bench_shape
+    from fucina.llm.sources import at_revision
 
+    if revision is not None and model is None:
+        raise InputError("A shape has no revision. Leave out --revision.")
+    name = shape if model is None else str(at_revision(model, revision))
     work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic)
     with open_device(device, threads) as opened:
         bench = bench_model if shape is None else bench_shape
-        report = bench(model or shape or "", quant, opened, work)
+        report = bench(name or "", quant, opened, work)
     print_lines([json.dumps(asdict(report))] if as_json else _lines(report, profile))
 
 

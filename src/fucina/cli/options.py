@@ -4,9 +4,12 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A hub id, a checkpoint folder or a .gguf file."
+MODEL_HELP = "A hub id (owner/name[:Q4_K_M]), a checkpoint folder or a .gguf file."
 
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+RevisionOption = Annotated[
+    str | None, typer.Option(help="A hub model's branch, tag or commit.", show_default="main")
+]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 ThreadsOption = Annotated[
     int | None, typer.Option(help="CPU threads.", show_default="the usable cores")

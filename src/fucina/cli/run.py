@@ -14,6 +14,7 @@ from fucina.cli.options import (
     KvOption,
     ModelArgument,
     QuantOption,
+    RevisionOption,
     ThreadsOption,
 )
 from fucina.cli.output import printable
@@ -57,6 +58,7 @@ def run_command(
         float | None, typer.Option(help="Subtract this for each time a token is in the reply.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     kv: KvOption = "f16",
     context: Annotated[
@@ -78,6 +80,7 @@ def run_command(
         model,
         device,
         quant=quant,
+        revision=revision,
         kv=kv,
         threads=threads,
         context=context,

@@ -8,7 +8,16 @@ import pytest
 
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
 from fucina.llm.artifact import compile_artifact, inspect_model
-from fucina.llm.sources import Folder, GgufPath, HubId, load_tokenizer, locate, open_source
+from fucina.llm.sources import (
+    Folder,
+    GgufPath,
+    HubGguf,
+    HubId,
+    at_revision,
+    load_tokenizer,
+    locate,
+    open_source,
+)
 from tests.llm.checkpoints import edit_json, tiny_checkpoint, tiny_tokenizer
 
 
@@ -149,3 +158,18 @@ def test_a_tokenizer_needs_no_weights(folder, tmp_path):
     text = "The smith<|im_end|> heats 猫"
     for source in (folder, artifact):
         assert load_tokenizer(source).encode(text) == tiny_tokenizer().encode(text)
+
+
+def test_hub_names_with_a_revision_or_a_file(tmp_path):
+    assert locate("a/b@refs/pr/1") == HubId("a/b", "refs/pr/1")
+    assert locate("a/b:Q4/b-Q4_0.gguf") == HubGguf("a/b", None, "Q4/b-Q4_0.gguf")
+    assert locate(at_revision("a/b:Q4_K_M", "v1.0")) == HubGguf("a/b", "v1.0", "Q4_K_M")
+    for source, revision, message in [
+        (tmp_path, "main", "Only a hub id has revisions"),
+        ("a/b@v1", "v2", "already names a revision"),
+        ("a/b", "x/../..", "not the name of a branch"),
+        ("a/b", "", "not the name of a branch"),
+        ("llama3:8b", "main", "owner/name:Q4_K_M"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            at_revision(source, revision)

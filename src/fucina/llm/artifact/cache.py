@@ -8,10 +8,10 @@ from pathlib import Path
 
 from fucina.errors import FormatError, InputError, StorageError
 from fucina.llm.artifact import presets, record
-from fucina.llm.artifact.compile import Blueprint, plan_artifact, write_artifact
+from fucina.llm.artifact.compile import Blueprint, as_stored, plan_artifact, write_artifact
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile, read_gguf
-from fucina.llm.sources import Folder, GgufPath, HubId, SourceName, locate
+from fucina.llm.sources import Folder, Gguf, HubId, Source, SourceName, fetch_gguf, locate
 from fucina.llm.sources.source import SMALL_FILES
 from fucina.progress import log
 from fucina.storage import cache_dir
@@ -29,8 +29,15 @@ def open_artifact(
     Before any weights are downloaded or compiled, `admit` sees what is planned, and may raise.
     """
     location = locate(source)
-    if isinstance(location, GgufPath):
-        return _open(location.path, quant)
+
+    def admit_download(remote: Source) -> None:
+        blueprint = as_stored(remote)
+        _require_quant(remote.name, blueprint.quant, quant)
+        if admit is not None:
+            admit(blueprint)
+
+    if isinstance(location, Gguf):
+        return _checked(fetch_gguf(location, admit_download), quant)
 
     preset = presets.writable_preset(quant)
     presets.announce_default(quant)
@@ -47,7 +54,7 @@ def open_artifact(
             return file
         _remove_stale(path.parent, model, state)
         write_artifact(blueprint, path)
-    return _open(path)
+    return _checked(read_gguf(path))
 
 
 @contextmanager
@@ -73,22 +80,25 @@ def _turn(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _open(path: Path, quant: str | None = None) -> GgufFile:
-    file = read_gguf(path)
-    record.require_known_version(file.metadata, str(path))
-    build_graph(file.metadata, file.tensors, str(path))
-    stored = presets.quant_of(file.metadata, file.tensors)
+def _checked(file: GgufFile, quant: str | None = None) -> GgufFile:
+    name = str(file.path)
+    record.require_known_version(file.metadata, name)
+    build_graph(file.metadata, file.tensors, name)
+    _require_quant(name, presets.quant_of(file.metadata, file.tensors), quant)
+    return file
+
+
+def _require_quant(name: str, stored: str, quant: str | None) -> None:
     if quant is not None and presets.preset_name(quant) != stored:
         raise InputError(
-            f"{path} is {stored}, not {quant}, and a GGUF file runs as it is. "
+            f"{name} is {stored}, not {quant}, and a GGUF file runs as it is. "
             "Leave out the quantisation, or make another file with `fucina compile`."
         )
-    return file
 
 
 def _cached(path: Path) -> GgufFile | None:
     try:
-        return _open(path) if os.path.exists(path) else None  # noqa: PTH110 (this never raises)
+        return _checked(read_gguf(path)) if os.path.exists(path) else None  # noqa: PTH110 (this never raises)
     except FormatError:
         discard_damaged(path)
         return None
@@ -108,7 +118,8 @@ def _cache_names(location: HubId | Folder) -> tuple[str, str]:
     """Return a name for the model, and one for the state of its files and of this compiler."""
     state: list[object] = [VERSION, record.FORMAT_VERSION]
     if isinstance(location, HubId):
-        return location.repository.replace("/", "--"), _short_digest(state)
+        revision = f"@{_short_digest(location.revision)}" if location.revision else ""
+        return location.repository.replace("/", "--") + revision, _short_digest(state)
     folder = location.path.resolve()
     for path in [*(folder / name for name in SMALL_FILES), *sorted(folder.glob("*.safetensors"))]:
         with suppress(OSError):

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,24 @@ from fucina.llm.artifact import presets, record, stream
 from fucina.llm.artifact.plan import Choice, choose_formats
 from fucina.llm.artifact.verify import check_tensors
 from fucina.llm.families.tensors import Rows
-from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, read_gguf, write_gguf
+from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, write_gguf
 from fucina.llm.gguf.layout import ALIGNMENT_KEY
-from fucina.llm.sources import GgufPath, Location, Source, SourceName, locate, open_source
+from fucina.llm.sources import (
+    Gguf,
+    Location,
+    Source,
+    SourceName,
+    at_revision,
+    fetch_gguf,
+    locate,
+    open_source,
+)
 from fucina.llm.text import keys
 from fucina.progress import log, progress
 from fucina.storage import require_disk
 
 _QUANTIZATION_VERSION = 2  # llama.cpp's number for today's block layouts
+_KEPT = "as in the source"
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,8 @@ class Blueprint:
     def metadata(self, files: Mapping[str, str], digests: Mapping[str, str]) -> Metadata:
         """Return the artifact's keys, with the digests of source files and of tensors so far."""
         values = {key: value for key, value in self.source.metadata.items() if key != ALIGNMENT_KEY}
-        values[presets.FILE_TYPE_KEY] = presets.FILE_TYPES[self.quant]
+        if self.quant in presets.FILE_TYPES:
+            values[presets.FILE_TYPE_KEY] = presets.FILE_TYPES[self.quant]
         values["general.quantization_version"] = _QUANTIZATION_VERSION
         sources = {name: files.get(name, record.NO_DIGEST) for name in self.source.files}
         entries = {
@@ -52,21 +63,27 @@ class Blueprint:
 
 
 def compile_artifact(
-    source: SourceName, output: SourceName, quant: str | None = None, *, threads: int | None = None
+    source: SourceName,
+    output: SourceName,
+    quant: str | None = None,
+    *,
+    threads: int | None = None,
+    revision: str | None = None,
 ) -> Path:
     """Compile a hub id, a checkpoint's folder or a GGUF file to `output`, and return that path.
 
     `quant` is F32, F16, BF16, Q8_0 or Q4_0. The default is Q8_0, except that a GGUF file which is
     already quantised keeps its formats. Up to four `threads` round the weights; their number does
-    not change the result.
+    not change the result. `revision` is a hub model's branch, tag or commit.
     """
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
     path = _output_path(output)
-    location = locate(source)
+    location = locate(at_revision(source, revision))
     blueprint = plan_artifact(location, quant)
-    if isinstance(location, GgufPath):  # Else damage would get digests that vouch for it.
-        check_tensors(read_gguf(location.path))
+    if isinstance(location, Gguf):  # Else damage would get digests that vouch for it.
+        check_tensors(fetch_gguf(location))
+        blueprint = replace(blueprint, source=replace(blueprint.source, downloads=()))
     write_artifact(blueprint, path, threads)
     return path
 
@@ -76,18 +93,27 @@ def plan_artifact(location: Location, quant: str | None) -> Blueprint:
     preset = presets.writable_preset(quant)
     source = open_source(location)
     record.require_known_version(source.metadata, source.name)
-    quantised = any(tensor.format.quantised for tensor in source.tensors.values())
-    if quantised and quant is None:
-        preset = presets.quant_of(source.metadata, source.tensors)
-        formats = {name: source.tensors[name].format for name in source.graph.weights}
-        choices = {name: Choice(format, "as in the source") for name, format in formats.items()}
-    else:
-        presets.announce_default(quant)
-        choices = choose_formats(source.graph, preset)
-    if quantised and quant is not None:
-        log.info("The source is already quantised; its checkpoint would give a better model.")
+    packed = [name for name in source.graph.weights if source.tensors[name].format.quantised]
     if keys.TOKENS not in source.metadata:
         log.warning("%s has no tokenizer.json, so the model will take token ids only.", source.name)
+    if packed and isinstance(location, Gguf):
+        if quant is None:
+            return as_stored(source)
+        log.info("The source is already quantised; its checkpoint would give a better model.")
+    presets.announce_default(quant)
+    choices = choose_formats(source.graph, preset)
+    if not isinstance(location, Gguf) and preset != "F32":  # These have no finer original.
+        choices |= {name: Choice(source.tensors[name].format, _KEPT) for name in packed}
+    return _blueprint(source, preset, choices)
+
+
+def as_stored(source: Source) -> Blueprint:
+    """Return the plan that changes no tensor."""
+    choices = {name: Choice(source.tensors[name].format, _KEPT) for name in source.graph.weights}
+    return _blueprint(source, presets.quant_of(source.metadata, source.tensors), choices)
+
+
+def _blueprint(source: Source, preset: str, choices: dict[str, Choice]) -> Blueprint:
     shapes = source.graph.weights
     tensors = lay_out((name, shapes[name], choice.format) for name, choice in choices.items())
     return Blueprint(source, preset, choices, tensors)
@@ -152,7 +178,10 @@ def _require_room(source: Source, path: Path, size: int) -> None:
     if source.downloads:
         cache, fetched = source.downloads[0].path, sum(file.nbytes for file in source.downloads)
         require_disk(cache, fetched)
-        nearest = next(folder for folder in path.absolute().parents if folder.exists())
-        if nearest.stat().st_dev == cache.parent.stat().st_dev:
+        if _disk(path) == _disk(cache):
             size += fetched
     require_disk(path, size)
+
+
+def _disk(path: Path) -> int:
+    return next(folder for folder in path.absolute().parents if folder.exists()).stat().st_dev

@@ -11,8 +11,8 @@ from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.artifact import presets, record
 from fucina.llm.artifact.compile import plan_artifact
 from fucina.llm.families import build_graph
-from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, lay_out, read_gguf
-from fucina.llm.sources import GgufPath, SourceName, locate, open_source
+from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, lay_out
+from fucina.llm.sources import Gguf, SourceName, gguf_header, locate, open_source
 
 _LONGEST_ARRAY = 16
 _LONGEST_TEXT = 2**16
@@ -45,8 +45,8 @@ class Report:
 def inspect_model(model: SourceName) -> Report:
     """Describe a GGUF file, even one that cannot run, or a checkpoint as it is stored."""
     location = locate(model)
-    if isinstance(location, GgufPath):
-        return _inspect_file(read_gguf(location.path))
+    if isinstance(location, Gguf):
+        return _inspect_file(gguf_header(location))
     source = open_source(location)
     shapes = source.graph.weights
     tensors = lay_out((name, shape, source.tensors[name].format) for name, shape in shapes.items())

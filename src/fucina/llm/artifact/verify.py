@@ -10,8 +10,8 @@ from fucina.errors import FormatError, InputError
 from fucina.llm.artifact import record, rounding, stream
 from fucina.llm.families import build_graph
 from fucina.llm.families.tensors import Tensor
-from fucina.llm.gguf import GgufFile, read_gguf
-from fucina.llm.sources import GgufPath, SourceName, locate
+from fucina.llm.gguf import GgufFile
+from fucina.llm.sources import Gguf, SourceName, fetch_gguf, locate
 from fucina.progress import log, progress
 
 
@@ -28,11 +28,11 @@ class Verification:
 def verify_artifact(artifact: SourceName) -> Verification:
     """Check a GGUF file, and raise an error that names the first fault."""
     location = locate(artifact)
-    if not isinstance(location, GgufPath):
+    if not isinstance(location, Gguf):
         raise InputError(
             f"{artifact} is not a file. Give a .gguf file, as `fucina compile` writes."
         )
-    file = read_gguf(location.path)
+    file = fetch_gguf(location)
     stated = record.read_record(file)
     build_graph(file.metadata, file.tensors, str(file.path))
     count = len(file.tensors)

@@ -2,7 +2,9 @@
 
 import mmap
 import os
+import re
 import struct
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,11 @@ MAX_TENSORS = 2**16
 MAX_STRINGS = 2**22  # in all arrays together
 MAX_NAME_BYTES = 2**10
 MAX_DIMENSIONS = 4
+MAX_PARTS = 2**10
 
 _RUNNABLE = {format.ggml_type: format for format in FORMATS.values()}
+_PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf", re.DOTALL)
+_FIRST_FETCH = 2**20
 _AGAIN = "Download or compile it again."
 
 
@@ -31,7 +36,8 @@ _AGAIN = "Download or compile it again."
 class GgufFile:
     """The header of a GGUF file. It holds no file open, and no weights.
 
-    `stamp` is the size and the modification time (ns) that the file had when it was read.
+    `stamp` is the size and the modification time (ns) that the file had when it was read. A model
+    that is split over several files has their total size, and `homes` gives each tensor's file.
     """
 
     path: Path
@@ -39,9 +45,16 @@ class GgufFile:
     tensors: dict[str, TensorInfo] = field(repr=False)
     stamp: tuple[int, int]
     number_types: dict[str, np.dtype[Any]] = field(repr=False)
+    homes: Mapping[str, "GgufFile"] = field(default_factory=dict, repr=False)
+
+    @property
+    def paths(self) -> list[Path]:
+        return sorted({self.path, *(part.path for part in self.homes.values())})
 
     def read_rows(self, name: str, first: int, count: int) -> NDArray[np.uint8]:
         """Return `count` stored rows of a tensor, as [count, row_bytes]."""
+        if self.homes:
+            return self.homes[name].read_rows(name, first, count)
         tensor = self.tensors[name]
         if not 0 <= first <= first + count <= tensor.rows:
             raise IndexError(f"{name} has {tensor.rows} rows, not {first} to {first + count}")
@@ -64,19 +77,89 @@ class GgufFile:
 
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
-    """Read and check the header of a GGUF file."""
-    path = Path(path).absolute()
+    """Read and check the header of a GGUF file, or those of all parts if it is one of several."""
+    return join_parts(Path(path).absolute(), read_part)
+
+
+def part_names(name: str) -> list[str]:
+    """Return the names of all the files that one is a part of, going by its name alone."""
+    if not (match := _PART.fullmatch(name)) or not 0 < int(match[2]) <= MAX_PARTS:
+        return [name]
+    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]
+
+
+def join_parts(path: Path, read: Callable[[Path], GgufFile]) -> GgufFile:
+    """Return the model that `path` holds, or holds a part of. `read` gives one file's header."""
+    given = read(path)
+    count = _split_key(given, "count")
+    if count < 2:
+        return given
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
+        raise FormatError(
+            f"{path} is one of {count:,} parts of a model. They must lie in one folder, with names "
+            f"such as model-00001-of-{count:05}.gguf, and be at most {MAX_PARTS:,}."
+        )
+    parts = [given if each == path else read(each) for each in paths]
+    homes: dict[str, GgufFile] = {}
+    for number, part in enumerate(parts):
+        if (_split_key(part, "no"), _split_key(part, "count")) != (number, count):
+            raise FormatError(f"{part.path} is not part {number + 1} of {count}. {_AGAIN}")
+        if twice := sorted(part.tensors.keys() & homes.keys()):
+            raise FormatError(f"{part.path} has the tensor {twice[0]!r}, and so has another part.")
+        homes |= dict.fromkeys(part.tensors, part)
+    if any(_split_key(part, "tensors.count") != len(homes) for part in parts):
+        raise FormatError(f"The parts beside {path} are not all of one model. {_AGAIN}")
+    first = parts[0]
+    keys = [key for key in first.metadata if not key.startswith("split.")]
+    return GgufFile(
+        first.path,
+        {key: first.metadata[key] for key in keys},
+        {name: part.tensors[name] for name, part in homes.items()},
+        (sum(part.stamp[0] for part in parts), max(part.stamp[1] for part in parts)),
+        {key: first.number_types[key] for key in keys if key in first.number_types},
+        homes,
+    )
+
+
+def read_remote(path: Path, size: int, fetch: Callable[[int, int], bytes]) -> GgufFile:
+    """Read the header of a file that is not yet at `path`. `fetch` gives a range of its bytes."""
+    data, wanted = b"", _FIRST_FETCH
+    while True:
+        if (end := min(wanted, size, MAX_HEADER_BYTES)) > len(data):
+            data += fetch(len(data), end)
+        _require_magic(path, data[:64])
+        parser = _Parser(path, data, size)
+        try:
+            return GgufFile(path, *parser.header(), (size, 0), parser.number_types)
+        except _NotFetchedError:
+            wanted *= 4
+
+
+def read_part(path: Path) -> GgufFile:
+    """Read the header of one file, whether or not it is a whole model."""
     if path.exists() and not path.is_file():
         raise FormatError(f"{path} is not a GGUF file: it is a folder, a pipe or a device.")
     try:
         with path.open("rb") as file:
             _require_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                parser = _Parser(path, data)
+                parser = _Parser(path, data, len(data))
                 metadata, tensors = parser.header()
             return GgufFile(path, metadata, tensors, _stamp(file.fileno()), parser.number_types)
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+
+
+class _NotFetchedError(Exception):
+    pass
+
+
+def _split_key(file: GgufFile, name: str) -> int:
+    value = file.metadata.get(f"split.{name}", 0)
+    if type(value) is not int:
+        raise FormatError(f"{file.path} is damaged: 'split.{name}' is not a number. {_AGAIN}")
+    return value
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:
@@ -111,9 +194,10 @@ def _format(ggml_type: int) -> Format:
 class _Parser:
     """A cursor over a header. `place` says what it is reading, for messages."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes, size: int) -> None:
         self.path = path
         self.data = data
+        self.size = size  # of the file, of which `data` may be only the start
         self.position = len(layout.MAGIC)
         self.place = "the header"
         self.strings_left = MAX_STRINGS
@@ -213,7 +297,7 @@ class _Parser:
             if tensor.offset < end:
                 raise self.damaged(f"overlaps {previous!r}")
             end, previous = tensor.offset + tensor.nbytes, tensor.name
-            if start + end > len(self.data):
+            if start + end > self.size:
                 raise self.cut_off(start + end)
         return {name: replace(info, offset=start + info.offset) for name, info in tensors.items()}
 
@@ -248,8 +332,10 @@ class _Parser:
         if end > MAX_HEADER_BYTES:
             limit = format_bytes(MAX_HEADER_BYTES)
             raise self.damaged(f"claims {format_bytes(size)}; a header's limit is {limit}")
-        if end > len(self.data):
+        if end > self.size:
             raise self.cut_off(end)
+        if end > len(self.data):
+            raise _NotFetchedError
 
     def damaged(self, fault: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {self.place} {fault}. {_AGAIN}")
@@ -257,5 +343,5 @@ class _Parser:
     def cut_off(self, end: int) -> FormatError:
         return FormatError(
             f"{self.path} is cut off or damaged: {self.place} ends at byte {end:,}, "
-            f"but the file has {len(self.data):,}. {_AGAIN}"
+            f"but the file has {self.size:,}. {_AGAIN}"
         )

@@ -16,7 +16,7 @@ from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.runtime import Origin, Runtime, Serving
-from fucina.llm.sources import GgufPath, SourceName, locate, registry
+from fucina.llm.sources import Gguf, SourceName, at_revision, locate, registry
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text import keys
 from fucina.progress import log
@@ -55,6 +55,7 @@ def load(
     deterministic: bool = False,
     draft: SourceName | None = None,
     lookup: bool = False,
+    revision: str | None = None,
 ) -> Model:
     """Load a hub id, a checkpoint folder, a GGUF file or a registered name.
 
@@ -63,9 +64,10 @@ def load(
     `deterministic` makes a GPU's logits the same bits for any batch and chunking, as the CPU's are.
     `draft`, a smaller model with the same vocabulary, and `lookup`, a search in the text so far,
     guess tokens that the model then checks several at a time. They change only the speed.
+    `revision` is a hub model's branch, tag or commit.
     """
     settings = LoadSettings(device, quant, kv, threads, context, deterministic, draft, lookup)
-    return Model(open_runtime(source, settings))
+    return Model(open_runtime(at_revision(source, revision), settings))
 
 
 def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
@@ -123,7 +125,7 @@ def open_engine(
     try:
         return start_engine(artifact, device, limits, deterministic), artifact
     except FormatError:
-        if not isinstance(locate(source), GgufPath) and discard_damaged(artifact.path):
+        if not isinstance(locate(source), Gguf) and discard_damaged(artifact.path):
             artifact = open_artifact(source, quant, admit=admit)
             return start_engine(artifact, device, limits, deterministic), artifact
         raise

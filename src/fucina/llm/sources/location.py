@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+import reprlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fucina.errors import InputError, StorageError
@@ -10,14 +11,38 @@ from fucina.llm.sources import registry
 
 SourceName = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,199}", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
+    rf"(@(?P<revision>{_REVISION.pattern}))?(:(?P<file>\w[\w./+ -]{{0,299}}))?",
+    re.ASCII,
+)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
-_CHOICES = "Give a hub id (owner/name), a checkpoint's folder, a .gguf file or a registered name."
+_CHOICES = (
+    "Give a hub id (owner/name, or owner/name:Q4_K_M for a GGUF file there), a checkpoint's "
+    "folder, a .gguf file or a registered name."
+)
 
 
 @dataclass(frozen=True)
 class HubId:
     repository: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.revision}" if self.revision else self.repository
+
+
+@dataclass(frozen=True)
+class HubGguf:
+    """`owner/repo:Q4_K_M`, where `file` is a quantisation or a file's name."""
+
+    repository: str
+    revision: str | None
+    file: str
+
+    def __str__(self) -> str:
+        return f"{HubId(self.repository, self.revision)}:{self.file}"
 
 
 @dataclass(frozen=True)
@@ -30,7 +55,8 @@ class GgufPath:
     path: Path
 
 
-Location = HubId | Folder | GgufPath
+Gguf = GgufPath | HubGguf
+Location = HubId | Folder | Gguf
 
 
 def locate(source: SourceName) -> Location:
@@ -41,6 +67,22 @@ def locate(source: SourceName) -> Location:
         except InputError as error:
             raise InputError(f"{source} is registered as {entry.source}. {error}") from None
     return _locate(source)
+
+
+def at_revision(source: SourceName, revision: str | None) -> SourceName:
+    """Return the name of a hub model's branch, tag or commit: `owner/name@revision`."""
+    if revision is None:
+        return source
+    if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
+        raise InputError(f"{reprlib.repr(revision)} is not the name of a branch, tag or commit.")
+    if registry.find(source):
+        raise InputError(f"{source} is a registered name. Give the revision when you register it.")
+    location = _locate(source)
+    if not isinstance(location, HubId | HubGguf):
+        raise InputError(f"{source} is a file or folder here. Only a hub id has revisions.")
+    if location.revision not in (None, revision):
+        raise InputError(f"{source} already names a revision, and not {revision!r}.")
+    return str(replace(location, revision=revision))
 
 
 def lasting_name(source: SourceName) -> str:
@@ -64,6 +106,11 @@ def _locate(source: SourceName) -> Location:
         raise InputError(f"{path} is one file of a checkpoint. Give its folder, {path.parent}.")
     if exists:
         return GgufPath(path.absolute())
-    if isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        return HubId(name)
+    match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if match and not match["repository"].endswith(_FILE_SUFFIXES):
+        repository, revision, file = match.group("repository", "revision", "file")
+        if file is None:
+            return HubId(repository, revision)
+        if "/" in repository:
+            return HubGguf(repository, revision, file)
     raise InputError(f"There is no file or folder {name!r}. {_CHOICES}")

@@ -19,7 +19,8 @@ from fucina.llm.formats import BF16, F16, F32, Format
 from fucina.llm.gguf import TensorInfo
 from fucina.llm.sources.json_files import MAX_JSON_BYTES, parse_json
 
-_FLOATS = {format.name: format for format in (F32, F16, BF16)}
+_BYTES = [Format(name, -1, 1, 1) for name in ("U8", "F8_E4M3", "F8_E5M2", "F8_E8M0")]
+_READABLE = {format.name: format for format in (F32, F16, BF16, *_BYTES)}
 _AGAIN = "Download or save it again."
 
 
@@ -72,8 +73,8 @@ class Shard:
                 and first <= end
             ):
                 # Other types are refused later, and only if the model needs such a tensor.
-                format = _FLOATS.get(dtype, Format(dtype, -1, 1, 0))
-                if dtype in _FLOATS and math.prod(shape) * format.block_bytes != end - first:
+                format = _READABLE.get(dtype, Format(dtype, -1, 1, 0))
+                if dtype in _READABLE and math.prod(shape) * format.block_bytes != end - first:
                     raise self._damaged(f"the size of the tensor {name!r} contradicts its shape")
                 return TensorInfo(name, tuple(shape) or (1,), format, first, end - first)
         raise self._damaged(f"the tensor {name!r} has no valid type, shape and offsets")

@@ -1,22 +1,37 @@
 """A model in GGUF's terms, wherever it comes from, known in full before any weight is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fucina.errors import FormatError, InputError, UnsupportedError
+from fucina.errors import FormatError, InputError, UnsupportedError, format_bytes
 from fucina.llm.compiler.graph import Graph
 from fucina.llm.families import Tensor, build_graph, check_model_type, convert_checkpoint
 from fucina.llm.families.fields import Fields
-from fucina.llm.gguf import read_gguf
+from fucina.llm.families.tensors import Rows
+from fucina.llm.gguf import GgufFile, read_gguf
+from fucina.llm.sources import hub_gguf, quantised
+from fucina.llm.sources.hub_gguf import Download
 from fucina.llm.sources.json_files import read_json
-from fucina.llm.sources.location import Folder, GgufPath, HubId, Location, SourceName, locate
+from fucina.llm.sources.location import (
+    Folder,
+    Gguf,
+    GgufPath,
+    HubGguf,
+    HubId,
+    Location,
+    SourceName,
+    at_revision,
+    locate,
+)
 from fucina.llm.sources.shards import Shard
 from fucina.llm.text import TOKENIZER_FILES, Tokenizer, tokenizer_metadata
+from fucina.progress import log
+from fucina.storage import require_disk
 
 if TYPE_CHECKING:
     from fucina.llm.sources.hub import Snapshot
@@ -38,13 +53,6 @@ _SAMPLING = {
 
 
 @dataclass(frozen=True)
-class Download:
-    path: Path
-    nbytes: int
-    fetch: Callable[[], None]
-
-
-@dataclass(frozen=True)
 class Source:
     """`tensors` can be read, and `files` all exist, once the `downloads` have been fetched."""
 
@@ -60,47 +68,96 @@ def open_source(location: Location) -> Source:
     """Read and check everything about a model but its weights."""
     match location:
         case GgufPath(path):
-            return _open_gguf(path)
+            return _gguf_source(str(path), read_gguf(path), ())
+        case HubGguf():
+            return _gguf_source(str(location), *hub_gguf.find(location))
         case Folder(path):
             return _open_checkpoint(str(path), path, None)
-        case HubId(repository):
-            from fucina.llm.sources import hub
-
-            snapshot = hub.snapshot(repository, SMALL_FILES)
-            return _open_checkpoint(repository, snapshot.folder, snapshot)
+        case HubId():
+            snapshot = _snapshot(location, SMALL_FILES)
+            return _open_checkpoint(str(location), snapshot.folder, snapshot)
 
 
-def load_tokenizer(source: SourceName) -> Tokenizer:
+def gguf_header(location: Gguf) -> GgufFile:
+    """Return a GGUF file's header. Of a file on the hub, this fetches no more than that."""
+    return (
+        read_gguf(location.path) if isinstance(location, GgufPath) else hub_gguf.find(location)[0]
+    )
+
+
+def fetch_gguf(location: Gguf, admit: Callable[[Source], None] | None = None) -> GgufFile:
+    """Return a GGUF file whose tensors can be read. Before a download, `admit` may refuse it."""
+    if isinstance(location, GgufPath):
+        return read_gguf(location.path)
+    file, downloads = hub_gguf.find(location)
+    if not downloads:
+        return file
+    source = _gguf_source(str(location), file, downloads)
+    if admit is not None:
+        admit(source)
+    total = sum(download.nbytes for download in downloads)
+    require_disk(file.path, total)
+    log.info("Downloading %s (%s).", source.name, format_bytes(total))
+    for download in downloads:
+        download.fetch()
+    return read_gguf(file.path)
+
+
+def load_tokenizer(source: SourceName, *, revision: str | None = None) -> Tokenizer:
     """Return the tokenizer of a hub id, a checkpoint's folder or a GGUF file, without weights."""
-    match locate(source):
-        case GgufPath(path):
-            return Tokenizer.from_metadata(read_gguf(path).metadata)
+    match location := locate(at_revision(source, revision)):
+        case GgufPath() | HubGguf():
+            return Tokenizer.from_metadata(gguf_header(location).metadata)
         case Folder(path):
             return Tokenizer.from_folder(path)
-        case HubId(repository):
-            from fucina.llm.sources import hub
-
-            return Tokenizer.from_folder(hub.snapshot(repository, TOKENIZER_FILES).folder)
+        case HubId():
+            return Tokenizer.from_folder(_snapshot(location, TOKENIZER_FILES).folder)
 
 
-def _open_gguf(path: Path) -> Source:
-    file = read_gguf(path)
-    graph = build_graph(file.metadata, file.tensors, str(path))
-    tensors = {name: Tensor.in_file(file, name) for name in file.tensors}
-    # The file's name stays out, so that renaming a source does not change what it compiles to.
-    return Source(str(path), file.typed_metadata(), tensors, graph, {"model.gguf": path})
+def _snapshot(location: HubId, names: Sequence[str]) -> "Snapshot":
+    from fucina.llm.sources import hub
+
+    snapshot = hub.snapshot(location.repository, location.revision, names)
+    if not any((snapshot.folder / name).exists() for name in names):
+        raise _no_checkpoint(snapshot)
+    return snapshot
+
+
+def _no_checkpoint(snapshot: "Snapshot") -> UnsupportedError:
+    mend = hub_gguf.advice(snapshot.repository, snapshot.names()) or "Nor has it a GGUF file."
+    return UnsupportedError(f"{snapshot.repository} is not a checkpoint. {mend}")
+
+
+def _gguf_source(name: str, file: GgufFile, downloads: tuple[Download, ...]) -> Source:
+    graph = build_graph(file.metadata, file.tensors, name)
+    fetched = cache(lambda: read_gguf(file.path) if downloads else file)
+
+    def read(tensor: str, first: int, count: int) -> Rows:
+        return fetched().read_rows(tensor, first, count)
+
+    tensors = {
+        key: Tensor(key, info.shape, info.format, partial(read, key))
+        for key, info in file.tensors.items()
+    }
+    # The files' names stay out, so that renaming a source does not change what it compiles to.
+    files = {f"model{f'-{n + 1}' if n else ''}.gguf": path for n, path in enumerate(file.paths)}
+    return Source(name, file.typed_metadata(), tensors, graph, files, downloads)
 
 
 def _open_checkpoint(name: str, folder: Path, snapshot: "Snapshot | None") -> Source:
     if not (folder / _CONFIG).is_file():
+        if snapshot is not None:
+            raise _no_checkpoint(snapshot)
         ggufs = sorted(folder.glob("*.gguf"))
         mend = f"Give a file instead, such as {ggufs[0]}." if ggufs else "Give the folder that has."
         raise InputError(f"{name} is not a checkpoint: it has no {_CONFIG}. {mend}")
-    config, origin = read_json(folder / _CONFIG), f"{name}/{_CONFIG}"
+    origin = f"{name}/{_CONFIG}"
+    config, quantisation = quantised.take_settings(read_json(folder / _CONFIG), origin)
     check_model_type(config, origin)
 
     shards = _shard_names(name, folder, snapshot)
     stored, downloads = _stored_tensors(folder, shards, snapshot)
+    stored = quantised.join_scales(stored, quantisation, name)
     metadata, tensors = convert_checkpoint(config, stored, origin)
     graph = build_graph(metadata, tensors, name)
     metadata |= _sampling_defaults(folder / _GENERATION)
@@ -114,8 +171,11 @@ def _shard_names(name: str, folder: Path, snapshot: "Snapshot | None") -> list[s
     if (folder / _WEIGHTS).exists():
         return [_WEIGHTS]
     if not (folder / _INDEX).exists():
-        if snapshot is not None and snapshot.has(_WEIGHTS):
+        names = [] if snapshot is None else snapshot.names()
+        if _WEIGHTS in names:
             return [_WEIGHTS]
+        if snapshot is not None and hub_gguf.advice(name, names):
+            raise _no_checkpoint(snapshot)
         raise UnsupportedError(
             f"{name} has neither {_WEIGHTS} nor {_INDEX}. fucina reads weights as safetensors "
             "only; transformers' save_pretrained converts other kinds."
