@@ -6,8 +6,10 @@ import os
 import subprocess
 import threading
 import time
+from dataclasses import replace
 from functools import cache as once
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -45,7 +47,7 @@ class HostCompiler:
 class SimulatedProgram(Program):
     def __init__(self, launches, calls):
         super().__init__(launches)
-        self._calls = calls
+        self.calls = calls
 
     def replay(self):
         self.time_launches()
@@ -55,7 +57,7 @@ class SimulatedProgram(Program):
 
     def time_launches(self):
         seconds = []
-        for launch, call in zip(self.launches, self._calls, strict=True):
+        for launch, call in zip(self.launches, self.calls, strict=True):
             start = time.perf_counter()
             with _ONE_LAUNCH_AT_A_TIME:
                 if fault := _scheduler().simulate(*call):
@@ -72,6 +74,22 @@ class SimulatedCuda(Gpu):
         self.multiprocessors, self.hopper = multiprocessors, hopper
         self.capability, self.shared_bytes = ((9, 0), 227 << 10) if hopper else ((8, 9), 99 << 10)
         self.compiler = HostCompiler(f"{_FLAGS} {_KERNEL_FLAGS}")
+
+    def check_start(self, launch, readable):
+        """Run a launch up to its wait for earlier ones, with only these operands in reach."""
+        size = max(buffer.offset + buffer.nbytes for buffer in launch.buffers.values())
+        with mmap.mmap(-1, size) as pages:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), size, 0) == 0
+            nowhere = SimpleNamespace(address=address, nbytes=size)
+            buffers = {
+                name: buffer if name in readable else replace(buffer, memory=nowhere)
+                for name, buffer in launch.buffers.items()
+            }
+            (call,) = self.record([replace(launch, buffers=buffers)]).calls
+            with _ONE_LAUNCH_AT_A_TIME:
+                if fault := _scheduler().simulate_start(*call):
+                    raise KernelFaultError(f"{launch.kernel.name}: {fault.decode()}")
 
     def map_file(self, path):
         return self.upload(np.fromfile(path, np.uint8))
@@ -120,7 +138,7 @@ def _scheduler():
     source = HostCompiler.include_dir / "scheduler.cpp"
     binary = cache.build(HostCompiler(_FLAGS), source, f'#include "{source.name}"\n')
     library = ctypes.CDLL(str(binary), ctypes.RTLD_GLOBAL)
-    library.simulate.restype = ctypes.c_char_p
+    library.simulate.restype = library.simulate_start.restype = ctypes.c_char_p
     return library
 
 

@@ -119,6 +119,6 @@ INLINE void publish_to_products() {}
 INLINE void sync_block_if(bool here) { here ? __syncthreads() : void(); }
 
 INLINE void let_next_launch_start() {}
-INLINE void wait_for_earlier_launches() {}
+INLINE void wait_for_earlier_launches() { simulator_wait_for_launches(); }
 
 #include "../../src/fucina/device/cuda/warp.h"

@@ -4,6 +4,7 @@
 // and lanes go in ascending and descending order by turns. So a missing barrier shows as a
 // wrong result. Shared memory starts as poison, and an asynchronous copy lands only when awaited.
 #include <setjmp.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -44,6 +45,7 @@ alignas(128) uint8_t dynamic_shared[SHARED_BYTES];
 jmp_buf scheduler;
 char fault[512];
 int votes, counted_votes;
+bool ends_at_wait, any_waited;
 
 struct {
     const Entry *entry;
@@ -185,6 +187,14 @@ void simulator_wait_for_copies(int pending) {
     }
 }
 
+void simulator_wait_for_launches() {
+    any_waited = true;
+    if (ends_at_wait) {
+        current().started = false;
+        pause(EXITED);
+    }
+}
+
 void simulator_fault(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -229,4 +239,21 @@ EXPORT const char *simulate(const Entry *entry, void *kernel, const void *operan
         for (Fiber &fiber : fibers)
             fiber.started = false;
     return fault;
+}
+
+// Runs only what a launch may do while the one before it still runs: each thread ends at its wait.
+// The operands that it must not touch so early point to memory that cannot be read.
+EXPORT const char *simulate_start(const Entry *entry, void *kernel, const void *operands,
+                                  const unsigned *sizes) {
+    struct sigaction trap = {}, before[2];
+    trap.sa_handler = [](int) {
+        simulator_fault("an access before the wait for earlier launches");
+    };
+    trap.sa_flags = SA_NODEFER;
+    sigaction(SIGSEGV, &trap, before), sigaction(SIGBUS, &trap, before + 1);
+    ends_at_wait = true, any_waited = false;
+    const char *result = simulate(entry, kernel, operands, sizes);
+    ends_at_wait = false;
+    sigaction(SIGSEGV, before, nullptr), sigaction(SIGBUS, before + 1, nullptr);
+    return *result || any_waited ? result : "no thread waits for earlier launches";
 }

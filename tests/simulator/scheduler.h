@@ -31,4 +31,5 @@ EXPORT int simulator_barrier(bool vote);
 EXPORT void simulator_copy_async(void *shared, const void *global, bool wanted);
 EXPORT void simulator_commit_copies();
 EXPORT void simulator_wait_for_copies(int pending);
+EXPORT void simulator_wait_for_launches();
 EXPORT void simulator_fault(const char *format, ...);

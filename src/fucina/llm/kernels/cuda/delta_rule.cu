@@ -126,7 +126,7 @@ INLINE void run_chunk(const Operands &op, int start) {
     keep_inputs(op, state, start, first);
 }
 
-KERNEL void __launch_bounds__(THREADS) delta_rule(const Operands op) {
+KERNEL void __launch_bounds__(THREADS, 4) delta_rule(const Operands op) {
     const int count = *op.count;
     await_inputs();
     for (int token = blockIdx.z; token < count; token += gridDim.z) {

@@ -109,7 +109,7 @@ INLINE float apply_gate(float gate, float up) {
 }
 
 // An infinity becomes a NaN, so that a cap does not hide it.
-INLINE float soft_cap(float x) { return CAP * tanhf(x / CAP) + 0 * x; }
+INLINE float soft_cap(float x, float cap) { return cap * tanhf(x / cap) + 0 * x; }
 
 struct Destination {
     int out_row;
@@ -144,7 +144,7 @@ INLINE void finish(const Operands &op, const Share &share, const Destination &to
         op.out + int64_t(to.out_row) * OUT_WIDTH + share.pick(0, ROWS0, ROWS0 + ROWS1) + row;
     y = make_float2(to.scale * y.x, to.scale * y.y);
     if constexpr (CAP > 0)
-        y = make_float2(soft_cap(y.x), soft_cap(y.y));
+        y = make_float2(soft_cap(y.x, CAP), soft_cap(y.y, CAP));
     if constexpr (ROWS0 % 2 == 0) {
         ACCUMULATE ? add_to_pair(reinterpret_cast<float2 *>(out), y) : store_pair(out, y);
     } else {
