@@ -6,7 +6,6 @@ from fucina.llm.bench.shapes import SHAPES, Shape, random_engine
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import GREEDY, Draw, Sampler, Sampling
-from fucina.llm.runtime.step import Step
 
 SMALL = Shape("small", 2, 64, (4, 2, 16), 160, 384)
 PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 2
@@ -26,7 +25,7 @@ def test_every_size_of_step_fits_the_planned_scratch(device):
     engine = random_engine(Shape("wide", 1, 2048, (2, 1, 16), 32, 384), "Q8_0", device, Limits(64))
     buckets = engine.placement.backend.buckets
     for size in [(a, b) for a in buckets for b in buckets if b <= min(a, engine.max_outputs)]:
-        step = Step(engine.stages, engine.placement, engine._resident, engine._scratch, size)
+        step = engine.parts[0].step(size)
         step.lower(engine.stages)
         assert 0 < step.buffer_bytes + step.workspace_bytes <= engine.plan.scratch_bytes
 

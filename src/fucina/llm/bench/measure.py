@@ -87,9 +87,11 @@ def measure(engine: Engine, metadata: Metadata, work: Workload) -> dict[str, Spe
 def bytes_per_step(engine: Engine, work: Workload) -> float:
     """Return the bytes that a step of decoding must read, if routing is spread evenly."""
     depth = max(work.depth, 1) + work.decode / 2
+    placed = [(part.placement, stage) for part in engine.parts for stage in part.placement.stages]
     kv_type = engine.plan.kv_type
-    total = 2 * 4.0 * work.batch * engine.plan.state_length  # A state is read and written.
-    for stage in engine.stages:
+    state_length = sum(part.plan.state_length for part in engine.parts)
+    total = 2 * 4.0 * work.batch * state_length  # A state is read and written.
+    for placement, stage in placed:
         if isinstance(stage, AttendStage) and isinstance(qkv := stage.inputs[0], QkvStage):
             page = 2 * qkv.heads.kv * head_page_length(qkv.heads.size, kv_type) * kv_type.itemsize
             total += work.batch * min(depth, stage.window or depth) * page / PAGE
@@ -97,7 +99,7 @@ def bytes_per_step(engine: Engine, work: Workload) -> float:
         for weight in weights_of(stage):
             if isinstance(weight, Matrix) and not isinstance(stage, LookupStage):
                 unread = (1 - used / weight.experts) ** work.batch if weight.experts else 0
-                total += (1 - unread) * len(engine.placement.spans[weight])
+                total += (1 - unread) * len(placement.spans[weight])
     return total
 
 

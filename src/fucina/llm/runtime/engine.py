@@ -1,8 +1,9 @@
-"""One model on one device. A step takes any mix of prompt chunks and single tokens."""
+"""One model on one or two devices. A step takes any mix of prompt chunks and single tokens."""
 
 from bisect import bisect_left
 from collections import abc
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,20 @@ import numpy as np
 from fucina.device import Buffer, Program
 from fucina.device.buffer import Array
 from fucina.errors import CapacityError, NumericalError
-from fucina.llm.compiler.graph import Graph, Vector
+from fucina.llm.compiler.graph import Graph
 from fucina.llm.compiler.passes import fuse
-from fucina.llm.compiler.rotary import frequencies
 from fucina.llm.formats import Format
 from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import NOT_FINITE
-from fucina.llm.runtime.memory import Limits, output_buckets, plan_memory, resident_buffers
+from fucina.llm.runtime.memory import Limits, output_buckets
 from fucina.llm.runtime.pages import PageBook, Sequence
+from fucina.llm.runtime.parts import Part, Planner
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.sampling import Draw
-from fucina.llm.runtime.state import Home, StateStore
+from fucina.llm.runtime.segments import record_step
+from fucina.llm.runtime.state import StateStore
 from fucina.llm.runtime.step import Step
+from fucina.progress import log
 
 
 class Chunk(NamedTuple):
@@ -51,15 +54,20 @@ Submitted = abc.Callable[[], list[int]]
 
 @dataclass(frozen=True)
 class _Recording:
-    step: Step
+    steps: list[Step]  # One for each part.
+    inputs: list[Array]  # The host's copies of their `inputs`.
     program: Program
-    inputs: Array  # The host's copy of `step.inputs`.
+
+    @property
+    def head(self) -> Step:
+        return self.steps[-1]
 
 
 class Engine:
     """Plans the memory, loads the weights with `load_weights`, and then runs steps.
 
     It is for one thread at a time. Token ids must already be checked against the vocabulary.
+    Of a split model, `device`, `placement` and `plan` are those of the part that has the head.
     """
 
     def __init__(
@@ -70,29 +78,27 @@ class Engine:
         load_weights: abc.Callable[[Placement], Buffer],
         limits: Limits,
     ) -> None:
-        self.device = device = backend.device
         self.vocabulary = graph.vocabulary
         self.stages = fuse(graph)
-        self.placement = placement = Placement(self.stages, formats, backend)
-        self._buckets = backend.buckets
-        self._output_buckets = output_buckets(backend)
-        self.max_tokens, self.max_outputs = self._buckets[-1], self._output_buckets[-1]
+        layout = Planner(self.stages, formats, limits, graph.context).layout(backend)
+        self.split = layout.split
+        if self.split:
+            log.info("Split: %s", self.split)
+        self.parts = [Part(self.stages, *part, load_weights) for part in layout.parts]
+        head = self.parts[-1]
+        self.device, self.placement, self.plan = head.device, head.placement, head.plan
+        self._devices = {backend.device, *(part.device for part in self.parts)}
+        self._resident = head.resident
+        self._buckets = [part.placement.backend.buckets for part in self.parts]
+        self.max_tokens = min(buckets[-1] for buckets in self._buckets)
+        self.max_outputs = min(output_buckets(part.placement.backend)[-1] for part in self.parts)
+        self.max_adjustments = head.resident.adjustments.shape[0]
+        self.asynchronous = all(part.device.asynchronous for part in self.parts)
 
-        self.plan = plan = plan_memory(self.stages, placement, limits, graph.context)
-        self.pages = PageBook(plan.pool_shape[0], plan.sequences)
-        weights = load_weights(placement)
-        self._resident = resident_buffers(
-            self.stages, plan, weights, device.allocate, device.reserve
-        )
-        for rope, buffer in self._resident.frequencies.items():
-            device.write(buffer, frequencies(rope, plan.context, self._read_vector))
-        resident = self._resident
-        home = Home(device, resident.pool, resident.page_table, resident.states)
-        self.state = StateStore(self.pages, [home])
-        self.max_adjustments = resident.adjustments.shape[0]
-        self.asynchronous = device.asynchronous
-        self._scratch = device.allocate((plan.scratch_bytes,), np.uint8)
-        self._recordings: dict[tuple[int, int], _Recording] = {}
+        plans = [part.plan for part in self.parts]
+        self.pages = PageBook(min(p.pool_shape[0] for p in plans), min(p.sequences for p in plans))
+        self.state = StateStore(self.pages, [part.home for part in self.parts if part.home.layers])
+        self._recordings: dict[tuple[tuple[int, int], ...], _Recording] = {}
         self._last = self._recording(1, 1)
         self._draws = 0
 
@@ -117,29 +123,37 @@ class Engine:
         draws = [draw for chunk in chunks for draw in chunk.draws]
         recording = self._recording(count, len(draws))
         self._make_room(chunks)
-        self._describe_tokens(recording.inputs, chunks)
         self._describe_draws(recording, draws)
-        self.device.write(recording.step.inputs, recording.inputs)
+        if len(self.parts) > 1:  # The lookup may be on the other device.
+            chunks = [self._fed_by_host(chunk) for chunk in chunks]
+        for step, inputs in zip(recording.steps, recording.inputs, strict=True):
+            self._describe_tokens(inputs, chunks)
+            step.backend.device.write(step.inputs, inputs)
         for token, draw, length in _fed_runs(chunks):
-            tokens = recording.step.tokens[token : token + length]
+            tokens = recording.head.tokens[token : token + length]
             self.device.copy(tokens, self._resident.drawn[draw : draw + length])
         self._last, self._draws = recording, len(draws)
         recording.program.replay()
-        read = self.device.read_later(recording.step.drawn)
+        read = self.device.read_later(recording.head.drawn)
         for chunk in chunks:
             chunk.sequence.length += len(chunk.tokens)
         return lambda: read().tolist()[: len(draws)]
 
     def logits(self, rows: slice = slice(None)) -> Array:
         """Return the logits of the last step's draws, as they were before any adjustment."""
-        return self.device.read(self._last.step.logits[: self._draws][rows])
+        return self.device.read(self._last.head.logits[: self._draws][rows])
 
     def record_all(self) -> None:
         """Compile and record every size of step now, so that no later step waits for that."""
-        for count in self._buckets:
-            for outputs in self._output_buckets:
-                if outputs <= count:
-                    self._recording(count, outputs)
+        sizes = sorted({size for buckets in self._buckets for size in buckets})
+        for count, outputs in product(sizes, repeat=2):
+            if count <= self.max_tokens and outputs <= min(count, self.max_outputs):
+                self._recording(count, outputs)
+
+    def close(self) -> None:
+        """Stop the device that it was given, and any that it opened."""
+        for device in self._devices:
+            device.close()
 
     @property
     def last_program(self) -> Program:
@@ -159,15 +173,21 @@ class Engine:
     def _recording(self, count: int, outputs: int) -> _Recording:
         if not (0 < count <= self.max_tokens and outputs <= self.max_outputs):
             raise ValueError(f"a step cannot take {count} tokens with {outputs} draws")
-        size = (
-            self._buckets[bisect_left(self._buckets, count)],
-            self._output_buckets[bisect_left(self._output_buckets, outputs)],
+        sizes = tuple(
+            (buckets[bisect_left(buckets, count)], buckets[bisect_left(buckets, outputs)])
+            for buckets in self._buckets
         )
-        if size not in self._recordings:
-            step = Step(self.stages, self.placement, self._resident, self._scratch, size)
-            program = self.placement.backend.choices.record(self.device, step.lower(self.stages))
-            self._recordings[size] = _Recording(step, program, np.zeros((), step.inputs.dtype))
-        return self._recordings[size]
+        if sizes not in self._recordings:
+            steps = [part.step(size) for part, size in zip(self.parts, sizes, strict=True)]
+            inputs = [np.zeros((), step.inputs.dtype) for step in steps]
+            self._recordings[sizes] = _Recording(steps, inputs, record_step(self.stages, steps))
+        return self._recordings[sizes]
+
+    def _fed_by_host(self, chunk: Chunk) -> Chunk:
+        if chunk.fed is None:
+            return chunk
+        (token,) = self.device.read(self._resident.drawn[chunk.fed : chunk.fed + 1]).tolist()
+        return chunk._replace(tokens=[token, *chunk.tokens[1:]], fed=None)
 
     @staticmethod
     def _describe_tokens(inputs: Array, chunks: abc.Sequence[Chunk]) -> None:
@@ -187,19 +207,16 @@ class Engine:
         inputs["count"], inputs["output_count"] = len(tokens), len(rows)
 
     def _describe_draws(self, recording: _Recording, draws: abc.Sequence[Draw]) -> None:
-        settings, tables, first = recording.inputs["settings"], [], 0
+        settings, tables, first = recording.inputs[-1]["settings"], [], 0
         for row, draw in enumerate(draws):
             settings[row] = draw.settings(first)
             if draw.adjustments is not None:
                 tables.append(draw.adjustments)
                 first += len(draw.adjustments)
             if draw.mask is not None:
-                self.device.write(recording.step.masks[row : row + 1], draw.mask[None])
+                self.device.write(recording.head.masks[row : row + 1], draw.mask[None])
         if tables:
             self.device.write(self._resident.adjustments[:first], np.concatenate(tables))
-
-    def _read_vector(self, vector: Vector) -> Array:
-        return self.device.read(self.placement.vector(self._resident.weights, vector))
 
 
 def _fed_runs(chunks: abc.Sequence[Chunk]) -> list[list[int]]:

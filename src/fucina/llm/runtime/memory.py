@@ -16,6 +16,7 @@ from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
 from fucina.llm.runtime.caches import CacheLayout
 from fucina.llm.runtime.placement import Placement, weights_of
+from fucina.llm.runtime.split import Offload
 from fucina.llm.runtime.step import Resident, Step
 
 KV_TYPES: dict[str, type[np.generic]] = {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}
@@ -40,6 +41,8 @@ class Limits:
     contexts: int = 1
     memory: int | None = None
     """The most bytes to plan for, where that is less than the device has free."""
+    offload: Offload | None = None
+    """Without it, a model that a GPU cannot hold is refused."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.kv, str) or self.kv.lower() not in KV_TYPES:
@@ -87,7 +90,7 @@ def plan_memory(
         )
     for stage in stages:
         _check_head_size(stage, limits.kv)
-    caches, kv_type = CacheLayout(stages), np.dtype(KV_TYPES[limits.kv])
+    caches, kv_type = CacheLayout(placement.stages), np.dtype(KV_TYPES[limits.kv])
     page_length, state_bytes = caches.page_length(kv_type), 4 * caches.state_length
     bytes_per_page = limits.contexts * page_length * kv_type.itemsize
 
@@ -184,7 +187,7 @@ def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: Memory
     resident = resident_buffers(stages, plan, weights, _unbacked, _unbacked)
     scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
     most_outputs = output_buckets(placement.backend)[-1]
-    kinds = {_kind(stage, placement): stage for stage in stages}.values()
+    kinds = {_kind(stage, placement): stage for stage in placement.stages}.values()
     # A step may pair any bucket with fewer outputs, so the two parts are bounded apart.
     buffers = workspace = 0
     for size in placement.backend.buckets:

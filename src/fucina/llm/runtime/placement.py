@@ -18,8 +18,14 @@ class Placement:
     """Matrices are packed and vectors are float32, in order of use. A tied matrix is there once."""
 
     def __init__(
-        self, stages: Sequence[Stage], formats: Mapping[str, Format], backend: Backend
+        self,
+        stages: Sequence[Stage],
+        formats: Mapping[str, Format],
+        backend: Backend,
+        whole: bool = True,
     ) -> None:
+        self.stages, self.whole = stages, whole
+        """Unless it is `whole`, the model's other stages are on another device."""
         self.formats = {name: backend.runs_as(stored) for name, stored in formats.items()}
         self.backend = backend
         self.spans: dict[Matrix | Vector, range] = {}

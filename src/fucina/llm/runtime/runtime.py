@@ -186,7 +186,8 @@ class Runtime(Requests):
             if (loaded := self._open) is not None:
                 self._open = None
                 loaded.scheduler.fail(_closed())
-                loaded.engine.device.close()
+                for engine in filter(None, (loaded.engine, loaded.draft)):
+                    engine.close()
 
     def _loaded(self) -> Loaded:
         if (loaded := self._open) is None:

@@ -19,6 +19,7 @@ class Home:
     pool: Buffer  # [pages, ...]
     page_table: Buffer  # int32 [slots, pages of a context]
     states: Buffer | None  # [slots, elements]
+    layers: int = 0
 
 
 class StateStore:
@@ -69,6 +70,7 @@ class StateStore:
         buffers = [home.pool for home in self._homes] + [states for _, states in self._states]
         return {
             "backend": str([(h.device.backend, h.device.compiler.identity) for h in self._homes]),
+            "layers": str([home.layers for home in self._homes]),
             "layout": str([(buffer.dtype.name, buffer.shape[1:]) for buffer in buffers]),
         }
 

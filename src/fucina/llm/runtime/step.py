@@ -66,6 +66,7 @@ class Step:
         size: tuple[int, int],
     ) -> None:
         self._placement, self._resident = placement, resident
+        self.backend, self.stages = placement.backend, placement.stages
         self._capacity, outputs = size
         vocabulary = stages[-1].width
         cut = Bump(scratch)
@@ -78,7 +79,7 @@ class Step:
         parts = {name: self._input(name) for name in ("count", "tokens", "positions", "sequences")}
         self._batch = ops.Batch(**parts, page_table=resident.page_table)
         self.tokens = self._batch.tokens
-        self._caches = CacheLayout(stages)
+        self._caches = CacheLayout(placement.stages)
 
         self._scratch, self._head = scratch, stages[-1]
         self.buffer_bytes = cut.end
@@ -91,7 +92,7 @@ class Step:
         for stage in stages:
             for operation in self._finale() if stage is self._head else [self._operation(stage)]:
                 workspace = Bump(self._scratch, self.buffer_bytes)
-                launches += self._placement.backend.launches(operation, workspace)
+                launches += self.backend.launches(operation, workspace)
                 self.workspace_bytes = max(self.workspace_bytes, workspace.end - self.buffer_bytes)
         return launches
 
