@@ -77,17 +77,21 @@ def _lines(report: "Report", profile: bool) -> list[str]:
         f"{model.name}, {model.quant}, {model.weights} weights, {work.kv} keys and values",
         f"{report.device}: {report.hardware}{', deterministic' * work.deterministic}",
     ]
+    lines += [f"Split: {report.split}"] if report.split else []
     for name, speed in report.speeds.items():
         tokens = f"{speed.tokens_per_second:,.1f} tokens/s"
         if name == "prompt":
             lines.append(f"Prompt of {work.prompt:,}: {tokens}")
         else:
             rate = speed.tokens_per_second / work.batch * report.bytes_per_step / 1e9
-            limit = report.device_bytes_per_second / 1e9
-            lines.append(
+            line = (
                 f"Decoding {work.decode:,} at depth {work.depth:,}, batch {work.batch}: {tokens}, "
-                f"{rate:,.1f} GB/s, {rate / limit:.0%} of the measured {limit:,.1f} GB/s"
+                f"{rate:,.1f} GB/s"
             )
+            if report.device_bytes_per_second:
+                limit = report.device_bytes_per_second / 1e9
+                line += f", {rate / limit:.0%} of the measured {limit:,.1f} GB/s"
+            lines.append(line)
         lines += _profile(speed.kernels) if profile else []
     return lines
 

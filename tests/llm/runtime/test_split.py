@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+import fucina
 from fucina.device import host
 from fucina.errors import CapacityError, InputError
 from fucina.llm.artifact import compile_artifact
@@ -15,13 +16,14 @@ from fucina.llm.compiler.stages import ExpertsStage, QkvStage
 from fucina.llm.families import build_graph, trace_graph
 from fucina.llm.gguf import read_gguf
 from fucina.llm.kernels import backend_for
-from fucina.llm.runtime import parts
+from fucina.llm.runtime import loading, parts
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.loading import start_engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.placement import weights_of
 from fucina.llm.runtime.sampling import GREEDY
 from fucina.llm.runtime.split import Offload, choose_split, offload_for, splits
+from tests.homes import own_home
 from tests.llm.checkpoints import VOCABULARY, tiny_checkpoint
 from tests.llm.measures import chunked_logits, log_probabilities
 from tests.simulator import SimulatedCuda
@@ -216,3 +218,28 @@ def test_state_on_both_devices_is_forked_saved_and_fed(tiny, gpu, split_engine):
     assert np.array_equal(next_logits(other, restored, drawn), expected)
     elsewhere = split_engine(tiny("qwen35moe"), gpu, "all experts and 1 of 3 layers")
     assert engine.state.describe() == other.state.describe() != elsewhere.state.describe()
+
+
+def test_loading_with_a_size_splits_and_keeps_one_cached_split(
+    tiny, simulated, monkeypatch, tmp_path, caplog
+):
+    def logits(**settings):
+        caplog.clear()
+        with fucina.load(tiny("llama").path, "cuda", kv="f32", threads=1, **settings) as model:
+            assert len(model.generate(TEXT[:3], max_tokens=3, ignore_eos=True).token_ids) == 3
+            plan = model._runtime._loaded().engine.plan
+            return model.logits(TEXT[:6]), planned_bytes(plan) - plan.kv_bytes, model.device
+
+    cached = own_home(monkeypatch, tmp_path) / "cache" / "deployments"
+    monkeypatch.setattr(loading, "open_device", lambda name, threads: simulated)
+    caplog.set_level("INFO", "fucina")
+    expected, needed, _ = logits(gpu_memory="1G")
+    assert "Split" not in caplog.text
+    (whole,) = cached.glob("*.bin")
+    for words in "1 of 2 layers", "2 of 2 layers", "the whole model":
+        actual, needed, device = logits(gpu_memory=needed)  # No room for keys and values.
+        assert f"the CPU runs {words}" in caplog.text
+        assert_close(actual, expected)
+        assert len(list(cached.glob("*-part-*.bin"))) == 2
+    assert device == "cpu"
+    assert whole.exists()

@@ -17,6 +17,7 @@ from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import weights_of
 from fucina.llm.runtime.requests import Options
 from fucina.llm.runtime.runtime import Runtime
+from fucina.llm.runtime.split import Offload
 
 _SIZES = ("ROWS", "ROWS0", "COLUMNS")  # The constants that tell one product from another.
 _OPTIONS = Options(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
@@ -33,12 +34,15 @@ class Workload:
     repeats: int
     kv: str = "f16"
     deterministic: bool = False
+    offload: Offload | None = None
 
     def limits(self) -> Limits:
         decoded = max(self.depth, 1) + self.decode + 1
         context = max(self.prompt + 1, decoded)
         contexts = ceil_div(self.batch * ceil_div(decoded, PAGE), ceil_div(context, PAGE))
-        return Limits(context, self.kv, sequences=self.batch, contexts=contexts)
+        return Limits(
+            context, self.kv, sequences=self.batch, contexts=contexts, offload=self.offload
+        )
 
 
 @dataclass(frozen=True)

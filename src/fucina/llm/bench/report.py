@@ -33,8 +33,10 @@ class Report:
     speeds: dict[str, Speed]
     bytes_per_step: float
     """The weights, keys and values that a step of decoding must read."""
-    device_bytes_per_second: float
-    """How fast a kernel that does nothing else reads this device's memory."""
+    device_bytes_per_second: float | None
+    """How fast a kernel that does nothing else reads this device's memory. None for two devices."""
+    split: str | None = None
+    """What the CPU ran in place of the GPU."""
     fucina: str = VERSION
     version: int = FORMAT_VERSION
 
@@ -55,5 +57,7 @@ def bench_shape(name: str, quant: str | None, device: Device, work: Workload) ->
 
 def _report(subject: Subject, engine: Engine, metadata: Metadata, work: Workload) -> Report:
     device, speeds = engine.device, measure(engine, metadata, work)
-    traffic = bytes_per_step(engine, work), read_bandwidth(device)
-    return Report(subject, device.backend, device.name, work, speeds, *traffic)
+    hardware = " with ".join(part.device.name for part in reversed(engine.parts))
+    bandwidth = read_bandwidth(device) if len(engine.parts) == 1 else None
+    traffic = bytes_per_step(engine, work), bandwidth
+    return Report(subject, device.backend, hardware, work, speeds, *traffic, engine.split)

@@ -53,8 +53,13 @@ class Piece:
 def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
     """Return the artifact's weights on the device, after packing them if the cache has none."""
     layout = placement.backend.layout
-    path = cache_dir("deployments") / f"{_stem(artifact.path)}-{layout}.bin"
     plan = [(part, span, placement.formats[part.tensor]) for part, span in placement.spans.items()]
+    digest = hashlib.sha256(repr(plan).encode()).hexdigest()
+    name = f"{_stem(artifact.path)}-{layout}"
+    # A split model's part has a name of its own, so that it never replaces the whole.
+    path = cache_dir("deployments") / (
+        f"{name}.bin" if placement.whole else f"{name}-part-{digest[:16]}.bin"
+    )
     status = artifact.path.stat()
     binding = {
         "version": FORMAT_VERSION,
@@ -63,13 +68,16 @@ def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
         # Another file can be given the same size and time, but not the same inode and its time.
         "stamp": [*artifact.stamp, status.st_ino, status.st_ctime_ns],
         "layout": layout,
-        "placement": hashlib.sha256(repr(plan).encode()).hexdigest(),
+        "placement": digest,
         "bytes": placement.size,
     }
     _announce_widening(artifact, placement)
     if not binding.items() <= _read_binding(path).items():
         check_tensors(artifact)
         _remove_orphans(path.parent)
+        for of_another_split in () if placement.whole else path.parent.glob(f"{name}-part-*.bin"):
+            with suppress(OSError):
+                of_another_split.unlink()
         require_disk(path, placement.size)
         _build(path, artifact, placement, binding)
     return placement.backend.device.map_file(path)[: placement.size]

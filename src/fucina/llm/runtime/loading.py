@@ -1,6 +1,6 @@
 """From a source to a model that is ready to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fucina.device import Device, open_device
@@ -12,10 +12,11 @@ from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels import backend_for
 from fucina.llm.runtime.deployment import deploy
 from fucina.llm.runtime.engine import Engine
-from fucina.llm.runtime.memory import Limits, plan_memory
+from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model
-from fucina.llm.runtime.placement import Placement
+from fucina.llm.runtime.parts import Planner
 from fucina.llm.runtime.runtime import Origin, Runtime, Serving
+from fucina.llm.runtime.split import offload_for
 from fucina.llm.sources import Gguf, SourceName, at_revision, locate, registry
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text import keys
@@ -37,11 +38,14 @@ class LoadSettings:
     deterministic: bool = False
     draft: SourceName | None = None
     lookup: bool = False
+    gpu_memory: int | str | None = None
     chat_template: str | None = None
     """Jinja source that replaces the model's own templates."""
     memory: int | None = None
     """The most bytes that the model, its pool and its draft are planned for."""
     queue: int | None = None
+    may_split: bool = True
+    """If not, a model that the GPU cannot hold is refused, whatever the other settings."""
 
 
 def load(
@@ -56,6 +60,7 @@ def load(
     draft: SourceName | None = None,
     lookup: bool = False,
     revision: str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> Model:
     """Load a hub id, a checkpoint folder, a GGUF file or a registered name.
 
@@ -65,13 +70,22 @@ def load(
     `draft`, a smaller model with the same vocabulary, and `lookup`, a search in the text so far,
     guess tokens that the model then checks several at a time. They change only the speed.
     `revision` is a hub model's branch, tag or commit.
+    `gpu_memory`, in bytes or as in "8G", caps what a GPU holds; the CPU runs the rest of the model.
     """
-    settings = LoadSettings(device, quant, kv, threads, context, deterministic, draft, lookup)
+    settings = LoadSettings(
+        device, quant, kv, threads, context, deterministic, draft, lookup, gpu_memory
+    )
     return Model(open_runtime(at_revision(source, revision), settings))
 
 
 def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
-    limits = Limits(settings.context, settings.kv, memory=settings.memory)
+    offload = offload_for(settings.device, settings.gpu_memory, settings.threads)
+    limits = Limits(
+        settings.context,
+        settings.kv,
+        memory=settings.memory,
+        offload=offload if settings.may_split else None,
+    )
     device = open_device(settings.device, settings.threads)
     try:
         engine, artifact = open_engine(
@@ -101,10 +115,13 @@ def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: 
             f"{source} cannot draft for this model: {differing:,} of their token ids stand for "
             "different text. A draft must have the same vocabulary."
         )
-    free = target.device.free_bytes() - plan.kv_bytes
+    taken = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.state_bytes
+    free = target.device.free_bytes() - plan.kv_bytes - plan.state_bytes
     if limits.memory is not None:
-        free = min(free, limits.memory - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes)
-    own = Limits(kv=limits.kv, sequences=_DRAFT_SEQUENCES, memory=max(free, 0))
+        free = min(free, limits.memory - taken)
+    if (offload := limits.offload) and offload.gpu_memory is not None:
+        offload = replace(offload, gpu_memory=offload.gpu_memory - taken)
+    own = Limits(kv=limits.kv, sequences=_DRAFT_SEQUENCES, memory=max(free, 0), offload=offload)
     return start_engine(draft, target.device, own)
 
 
@@ -115,9 +132,10 @@ def open_engine(
         """Refuse, before anything is downloaded or compiled, what would be refused after."""
         graph, stages = blueprint.source.graph, fuse(blueprint.source.graph)
         formats = {name: tensor.format for name, tensor in blueprint.tensors.items()}
-        placement = Placement(stages, formats, backend_for(device, deterministic))
-        plan_memory(stages, placement, limits, graph.context)
-        require_disk(cache_dir("deployments"), blueprint.size() + placement.size)
+        planner = Planner(stages, formats, limits, graph.context)
+        parts = planner.layout(backend_for(device, deterministic)).parts
+        packed = sum(placement.size for placement, _ in parts)
+        require_disk(cache_dir("deployments"), blueprint.size() + packed)
 
     if quant is None and (entry := registry.find(source)):
         quant = entry.quant
@@ -142,7 +160,7 @@ def start_engine(
     log.info(
         "Model: %s, %s; context: %s tokens",
         quant_of(artifact.metadata, artifact.tensors),
-        format_bytes(engine.placement.size),
+        format_bytes(sum(part.placement.size for part in engine.parts)),
         f"{engine.plan.context:,}",
     )
     return engine
