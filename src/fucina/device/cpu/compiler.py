@@ -77,7 +77,8 @@ def _find() -> list[str]:
 @cache
 def _predefined_macros(command: tuple[str, ...]) -> str:
     """These name the compiler's version, and every extension that the processor has."""
-    listing = _run([*command, "-dM", "-E", "-x", "c", str(CCompiler.include_dir / "target.h")], {})
+    header = str(CCompiler.include_dir / "target.h")
+    listing = _run([*command, "-DMAX_LANES=16", "-dM", "-E", "-x", "c", header], {})
     if "#define LANES " not in listing:
         raise DeviceError(f"{command[0]} does not behave as a C compiler. {_MEND}")
     return "\n".join(sorted(listing.splitlines()))
