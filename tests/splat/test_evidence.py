@@ -172,6 +172,23 @@ def test_a_workload_starts_from_a_checkpoint_a_ply_or_their_folder(
         open_workload(small_scene, cpu, checkpoint)
 
 
+@pytest.mark.parametrize("backend", ["simulated", "cuda"])
+def test_a_gpus_variants_pass_their_gates_together(
+    request, backend, workload, small_scene, tmp_path
+):
+    save_checkpoint(tmp_path / "run.npz", workload.situation.snapshot, {})
+    on_gpu = open_workload(small_scene, request.getfixturevalue(backend), tmp_path / "run.npz")
+    a = Choices(JOB.stages("cuda"))
+    for flags in (
+        "targets=uploaded pairs=atomic sort=host launch=single",
+        "ssim=separate backward=kahan adam=per-tensor decay=host",
+        "splats=f16 forward=f16",
+    ):
+        b = a.with_flags(flags.split(), "cuda")
+        outcomes = [gate.outcome for gate in on_gpu.judge(a, b, b.risk_against(a), 0)]
+        assert outcomes == (["passed", "undecided"] if "f16" in flags else ["passed"] * 3)
+
+
 def test_a_scene_is_told_from_other_things(small_scene, tmp_path):
     assert is_scene(small_scene)
     assert not any(map(is_scene, (tmp_path, tmp_path / "none", Path("a" * 5000), Path(__file__))))
