@@ -78,6 +78,8 @@ class Device(ABC):
     driver: str | None = None
     """What runs the kernels, with its version. Only real hardware has one; a simulator has none."""
     runs_kernels = True
+    variants: Sequence[str] = ()
+    """The `--variant` flags that it was opened with, for whatever job runs on it."""
     trace: Trace | None = None
     """While it is on, it logs copies, sections, and the programs recorded since it was set."""
 

@@ -1,5 +1,7 @@
 """Open the device that was asked for, or choose one and say why."""
 
+from collections.abc import Sequence
+
 from fucina.device.base import Device
 from fucina.device.cpu import CpuDevice
 from fucina.errors import DeviceError, InputError
@@ -8,8 +10,16 @@ from fucina.progress import log
 BACKENDS = ("cpu", "cuda")
 
 
-def open_device(name: str = "auto", threads: int | None = None) -> Device:
+def open_device(
+    name: str = "auto", threads: int | None = None, variants: Sequence[str] = ()
+) -> Device:
     """Open a backend. `threads` is the size of the CPU's pool; by default, the usable cores."""
+    device = _open(name, threads)
+    device.variants = variants
+    return device
+
+
+def _open(name: str, threads: int | None) -> Device:
     if name == "cpu":
         return CpuDevice(threads)
     if name == "cuda":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -78,6 +79,11 @@ class Harness:
 
     def tolerance(self, buffer: Buffer) -> Tolerance:
         return self._writer(buffer)[1].tolerance
+
+    def widest_tolerance(self) -> Tolerance:
+        """Return the most that any output of the last launches may be off."""
+        operands = [op for launch in self._launches for op in launch.kernel.contract.operands]
+        return Tolerance(*map(max, zip(*(astuple(op.tolerance) for op in operands), strict=True)))
 
     def expect_unwritten(self, buffer: Buffer) -> None:
         if (self.device.read(buffer.view((buffer.nbytes,), np.uint8)) != POISON).any():

@@ -1,7 +1,7 @@
 """The forms that each stage of a job can take, and a choice among them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
@@ -140,6 +140,15 @@ class Choices:
             kernel = self.stage(key).rows[0] if self.get(key) else key
             edits[kernel] = Edit.read(Path(value))
         return replace(self, names=names, edits=edits)
+
+    def require_kernels(self, names: Collection[str]) -> None:
+        """Refuse a file for a kernel that is not among `names`, since it would change nothing."""
+        for kernel, edit in self.edits.items():
+            if kernel not in names:
+                raise InputError(
+                    f"{edit.name} is given for {kernel}, but no such kernel runs here. "
+                    f"These do: {', '.join(sorted(names))}."
+                )
 
     def described(self) -> dict[str, str]:
         """Return every choice by name, for people and for records."""

@@ -21,7 +21,7 @@ typedef __m256i Register;
 
 #if BYTES
 typedef int32_t Vector __attribute__((vector_size(4 * WIDTH)));
-#define FILLED(one) ((Vector){0} + 0x01010101 * (one))
+#define FILLED(one) ((Vector){0} + 0x01010101 * (int)(one))
 #else
 typedef float Vector __attribute__((vector_size(4 * WIDTH)));
 #define FILLED(one) ((Vector){0} + (float)(one))

@@ -63,7 +63,7 @@ _MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K}
 _ROUTED_ATTENTION_GAIN = 1 / 16
 
 # The float16 fields of a block, by offset, for weights with a mean of 0 and a spread of about 1.
-_SCALES = {
+SCALES: dict[str, dict[int, float]] = {
     "Q8_0": {0: 1 / 74},
     "Q4_0": {0: 1 / 4.6},
     "Q4_1": {0: 1 / 4.6, 2: -7.5 / 4.6},
@@ -89,7 +89,7 @@ def random_engine(
 ) -> Engine:
     graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
     formats = choose_formats(graph, quant, shape)
-    return Engine(graph, formats, backend_for(device, deterministic), _random_weights, limits)
+    return Engine(graph, formats, backend_for(device, deterministic), random_weights, limits)
 
 
 def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:
@@ -114,7 +114,7 @@ def _format_of(tensor: str, quant: str, shape: Shape) -> Format:
     return _MIXTURES[quant]
 
 
-def _random_weights(placement: Placement) -> Buffer:
+def random_weights(placement: Placement) -> Buffer:
     backend, device = placement.backend, placement.backend.device
     weights = device.allocate((placement.size,), np.uint8)
     patterns: dict[tuple[Format, int], tuple[Buffer, Buffer]] = {}
@@ -146,7 +146,7 @@ def _bounds(weight_format: Format, columns: int) -> Array:
         block[0, _FACTOR_SIGNS.get(weight_format.name, slice(0))] = 0xAA
         if CODINGS[weight_format.name].power_of_two:
             block[:, 0] = 128 + np.log2(size / 8)
-        for offset, scale in _SCALES[weight_format.name].items():
+        for offset, scale in SCALES[weight_format.name].items():
             # Codes without a minimum lean to the negative side; a random sign evens that out.
             other = scale if CODINGS[weight_format.name].has_minimum else -scale
             halves = np.array([[scale * size], [other * size]], np.float16)

@@ -3,6 +3,7 @@
 from fucina.device import Device
 from fucina.evidence.variants import Choices
 from fucina.llm.kernels.backend import Backend
+from fucina.llm.kernels.variants import choose
 
 __all__ = ["Backend", "backend_for"]
 
@@ -10,9 +11,12 @@ __all__ = ["Backend", "backend_for"]
 def backend_for(
     device: Device, deterministic: bool = False, choices: Choices | None = None
 ) -> Backend:
-    """With `deterministic`, logits do not depend on batch or chunking. On the CPU they never do."""
+    """With `deterministic`, logits do not depend on batch or chunking. On the CPU they never do.
+
+    `choices` default to those that an audit stored, and those that the device was opened with.
+    """
     backend = _open(device, deterministic)
-    backend.choices = choices or backend.choices
+    backend.choices = choices or choose(device)
     return backend
 
 

@@ -1,12 +1,17 @@
 """The variants of a language model's step, on each backend. A stage's first is its default."""
 
+import re
 from collections.abc import Iterable
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from fucina.device import Device
+from fucina.errors import InputError
 from fucina.evidence import stored
 from fucina.evidence.variants import LAUNCH, Choices, Risk, Stage, Variant
 
 JOB_NAME = "llm"
+_chosen: WeakKeyDictionary[Device, Choices] = WeakKeyDictionary()
 
 _PRODUCTS = {"cpu": ("product", "project_qkv"), "cuda": ("matvec", "matmul", "to_halves")}
 _ATTENTION = {
@@ -68,7 +73,18 @@ def stages(backend: str) -> tuple[Stage, ...]:
     )
 
 
-def choose(device: Device, flags: Iterable[str] = (), kv: str = "f16") -> Choices:
-    """Return what an audit stored for the device, with `kv`, and then `--variant`, on top."""
-    choices = stored.choose(JOB_NAME, stages(device.backend), device)
-    return choices.but({"kv": kv.lower()}).with_flags(flags, device.backend)
+def choose(device: Device) -> Choices:
+    """Return what an audit stored for the device, with the device's own `variants` on top."""
+    if device not in _chosen:  # Loading asks several times, and should give its notices once.
+        choices = stored.choose(JOB_NAME, stages(device.backend), device, device.variants)
+        if "kv" in choices.names:
+            raise InputError(f"Here the variant of kv is chosen with `--kv {choices['kv']}`.")
+        folder = Path(__file__).parent / device.backend
+        choices.require_kernels(_kernel_names(folder) if choices.edits else ())
+        _chosen[device] = choices
+    return _chosen[device]
+
+
+def _kernel_names(folder: Path) -> set[str]:
+    sources = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.c*"))
+    return set(re.findall(r"KERNEL void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))

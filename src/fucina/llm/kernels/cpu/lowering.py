@@ -15,10 +15,6 @@ from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.cpu import contracts, layout
 
-TOKEN_BLOCK = 64
-"""Tokens that share one unpacking of a panel. Their inputs should fit the second-level cache."""
-SEGMENT = 128
-"""Positions in one piece of a softmax. Results depend on it, in their last bits."""
 SPLIT_TOKENS = 4
 """Up to this many tokens, attention is also divided among threads along the sequence."""
 
@@ -74,6 +70,16 @@ class CpuBackend(Backend):
             case ops.Randomise(pattern, free, seed, out):
                 kernel = self._kernel(contracts.RANDOMISE)
                 return [kernel.bind(pattern=pattern, free=free, seed=seed, out=out)]
+
+    @property
+    def _token_block(self) -> int:
+        """Tokens that share one pass over a panel. Their inputs should fit the L2 cache."""
+        return int(self.choices["product_tile"])
+
+    @property
+    def _segment(self) -> int:
+        """Positions in one piece of a softmax. Results depend on it, in their last bits."""
+        return int(self.choices["attention_tile"])
 
     def _kernel(self, contract: Contract, **constants: Constant) -> Kernel:
         key = (contract, *constants.items())
@@ -168,6 +174,7 @@ class CpuBackend(Backend):
         gate = op.gate or op.affine
         matrices = {"WEIGHTS": op.affine.weights, "GATE": gate.weights}
         constants, buffers = _inputs(matrices, op.norm, op.out.shape[0], workspace)
+        constants["TOKEN_BLOCK"] = self._token_block
         kernel = self._kernel(
             contracts.PRODUCT[bool(constants["ROUNDED_INPUT"])],
             **constants,
@@ -202,6 +209,7 @@ class CpuBackend(Backend):
         parts = {"QUERY": op.query, "KEY": op.key, "VALUE": op.value}
         matrices = {name: (part or op.query).weights for name, part in parts.items()}
         constants, buffers = _inputs(matrices, op.norm, op.x.shape[0], workspace)
+        constants["TOKEN_BLOCK"] = self._token_block
         for name, part in parts.items():
             constants[f"{name}_BYTES"] = _packed_size(matrices[name])
             constants[f"{name}_BIASED"] = part is not None and part.bias is not None
@@ -227,12 +235,12 @@ class CpuBackend(Backend):
         kernel = self._kernel(
             contracts.ATTEND,
             **_head_constants(op.kv),
-            SEGMENT=SEGMENT,
+            SEGMENT=self._segment,
             SCALE=float(op.scale),
             WINDOW=op.window,
             SINKS=op.sinks is not None,
         )
-        segments = ceil_div(op.batch.page_table.shape[1] * ops.PAGE, SEGMENT)
+        segments = ceil_div(op.batch.page_table.shape[1] * ops.PAGE, self._segment)
         shape = (SPLIT_TOKENS, op.kv.heads.query, segments, op.kv.heads.size + 2)
         partials = workspace(shape, np.float32)
         return kernel.bind(
@@ -250,7 +258,7 @@ class CpuBackend(Backend):
         hidden = workspace((slots, op.up.rows), np.float32)
         outputs = workspace((slots, width), np.float32)
         token_of_slot, slot_count = workspace((slots,), np.int32), workspace((1,), np.int32)
-        blocks = workspace((experts + slots // TOKEN_BLOCK,), contracts.TOKEN_BLOCK)
+        blocks = workspace((experts + slots // self._token_block,), contracts.TOKEN_BLOCK)
         routed = _Blocks(blocks, workspace((1,), np.int32))
         choices = {
             "count": op.count,
@@ -266,7 +274,7 @@ class CpuBackend(Backend):
             contracts.ROUTE,
             EXPERTS=experts,
             USED=op.used,
-            TOKEN_BLOCK=TOKEN_BLOCK,
+            TOKEN_BLOCK=self._token_block,
             SCALED=op.expert_scales is not None,
         )
         widen = ops.Product(
@@ -329,7 +337,6 @@ def _inputs(
     sizes = layout.input_constants(formats, columns)
     constants: dict[str, Constant] = {
         "COLUMNS": columns,
-        "TOKEN_BLOCK": TOKEN_BLOCK,
         "NORM": _NORMS[norm.kind] if norm else 0,
         "EPSILON": float(norm.epsilon) if norm else 0.0,
         "FLOAT_INPUT": as_floats,
