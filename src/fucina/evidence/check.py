@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -13,10 +14,11 @@ from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Literal
 
 from fucina.device import Device
+from fucina.device.host import usable_cores
 from fucina.errors import FucinaError
 from fucina.evidence.harness import Harness
 from fucina.evidence.records import without_folders
-from fucina.evidence.variants import Choices, Edit
+from fucina.evidence.variants import Choices
 from fucina.evidence.workload import Case, Job, Scope
 from fucina.progress import progress
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 CASE_SECONDS = 600
 """A case that takes longer is taken to hang."""
+_MOST_PROCESSES = 6
 
 Outcome = Literal["passed", "failed", "could not run", "compiled"]
 
@@ -44,15 +47,15 @@ class Result:
 class Task:
     job: Job
     case: Case
-    edits: Mapping[str, Edit] = field(default_factory=dict)
+    base: Choices
+    """The variants of the stages that the case leaves open, and any edited kernels."""
 
     def run(self, device: Device) -> Result:
-        choices = Choices(self.job.stages(device.backend), self.case.variants, self.edits)
-        harness = Harness(device, choices)
+        harness = Harness(device, self.base.but(self.case.variants))
         outcome: Outcome = "passed"
         detail = ""
         try:
-            self.case.run(harness)
+            detail = self.case.run(harness) or ""
             if not harness.launched:
                 outcome, detail = "could not run", "It launched no kernel."
         except AssertionError as error:
@@ -75,8 +78,10 @@ Plan = Callable[[], tuple[Device, Sequence[Task]]]
 """Opens a device and lists the tasks, the same ones in any process. It must pickle."""
 
 
-def run_apart(plan: Plan, tasks: Sequence[Task], processes: int) -> list[Result]:
+def run_apart(plan: Plan, tasks: Sequence[Task], processes: int | None = None) -> list[Result]:
     """Run the `tasks` that `plan` gives. After a failure, a process is trusted no further."""
+    # Most of the time goes into compiling, which two threads of a core share well.
+    processes = processes or min(2 * usable_cores(), os.cpu_count() or 1, _MOST_PROCESSES)
     waiting = deque(range(len(tasks)))
     results: dict[int, Result] = {}
     workers: list[_Worker] = []

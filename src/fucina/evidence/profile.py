@@ -65,6 +65,7 @@ def profile(
         Shares(run, device).add_round()  # It compiles, and touches memory for the first time.
         shares = Shares(run, device)
         timing = interleave(partial(time_round, run, device), shares.add_round, seconds, least=4)
+    choices.require_kernels({name for kind, name, _ in shares.totals if kind == "kernel"})
     rows = [_row(key, total, shares, limits) for key, total in shares.totals.items()]
     rows.sort(key=lambda row: -row.seconds)
     mean = shares.seconds / shares.rounds

@@ -15,7 +15,8 @@ from typing import Any, Literal
 from fucina.device import Device
 from fucina.errors import FormatError
 from fucina.evidence.contention import Contention
-from fucina.evidence.workload import Scope, Subject
+from fucina.evidence.variants import Choices
+from fucina.evidence.workload import Scope, Subject, Workload
 from fucina.version import VERSION
 
 FORMAT, FORMAT_VERSION = "fucina record", 1
@@ -79,9 +80,26 @@ class Record:
     fucina: Build = field(default_factory=this_build)
     date: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
 
+    def heading(self) -> list[str]:
+        """Return lines that say what ran, and where."""
+        lines = [f"{self.machine.backend}: {self.machine.hardware}"]
+        if subject := self.subject:
+            settings = "".join(f", {key} {value}" for key, value in subject.settings.items())
+            lines.insert(0, f"{subject.name}, {subject.weights} weights{settings}")
+            for choices in self.variants.values():
+                lines.append("Variants: " + ", ".join(f"{k}={v}" for k, v in choices.items()))
+        return lines
+
     def to_json(self) -> str:
         content = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
         return json.dumps(_tidy(content), indent=1, allow_nan=False)
+
+
+def record_of(
+    kind: Kind, workload: Workload, choices: Choices, results: object, contention: Contention
+) -> Record:
+    machine, variants = Machine.of(workload.device), {workload.job.name: choices.described()}
+    return Record(kind, "whole model", machine, variants, workload.subject, results, contention)
 
 
 def read_record(path: Path) -> dict[str, Any]:

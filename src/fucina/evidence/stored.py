@@ -7,8 +7,9 @@ from pathlib import Path
 from fucina.device import Device
 from fucina.errors import FormatError
 from fucina.evidence.variants import Choices, Stage
+from fucina.evidence.workload import Job
 from fucina.progress import log
-from fucina.storage import atomic_write, cache_dir
+from fucina.storage import atomic_write, data_dir
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
@@ -32,15 +33,17 @@ def choose(job: str, stages: Sequence[Stage], device: Device, flags: Iterable[st
     return Choices(stages, dict(kept)).with_flags(flags, device.backend)
 
 
-def store(job: str, device: Device, choices: Choices) -> dict[str, str]:
-    """Keep the choices that are not defaults, in place of the job's last ones, and return them."""
-    names = {
-        stage.name: choices[stage.name]
-        for stage in choices.stages
-        if choices[stage.name] != stage.variants[0].name and not stage.option
-    }
+def store(job: Job, device: Device, accepted: Mapping[str, str]) -> dict[str, str]:
+    """Add to the job's stored choices, and return them all. A default needs no storing."""
     devices = _read()
-    devices.setdefault(_key(device), {})[job] = names
+    jobs = devices.setdefault(_key(device), {})
+    wanted = {**jobs.get(job.name, {}), **accepted}
+    jobs[job.name] = names = {
+        stage.name: variant.name
+        for stage in job.stages(device.backend)
+        for variant in stage.variants[1:]
+        if wanted.get(stage.name) == variant.name
+    }
     _write(devices)
     return names
 
@@ -58,7 +61,7 @@ def reset(device: Device) -> bool:
 
 
 def _path() -> Path:
-    return cache_dir("audits") / "variants.json"
+    return data_dir("audits") / "variants.json"
 
 
 def _key(device: Device) -> str:

@@ -132,7 +132,7 @@ class Choices:
             key, _, value = (part.strip() for part in flag.partition("="))
             if not key or not value:
                 raise InputError(f"A variant is written stage=name or stage=FILE, not {flag!r}.")
-            if not set(value) & set("./\\"):
+            if not names_a_file(flag):
                 names[key] = value
                 continue
             if not value.endswith(suffix := SOURCE_SUFFIXES[backend]):
@@ -177,6 +177,10 @@ class Choices:
         if (edit := self.edits.get(kernel.name)) is None:
             return kernel
         return replace(kernel, edited=f'#line 1 "edited {kernel.source.name}"\n{edit.text}\n')
+
+
+def names_a_file(flag: str) -> bool:
+    return any(mark in flag.partition("=")[2] for mark in "./\\")
 
 
 class _OneByOne(Program):

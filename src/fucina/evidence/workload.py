@@ -20,11 +20,11 @@ Arithmetic = Literal["f32", "f16", "i8"]
 class Case:
     """Runs kernels on the harness, as its `choices` say, and raises `CheckError` if they are wrong.
 
-    A `FucinaError` means that it could not run.
+    A `FucinaError` means that it could not run. It may return a figure that is worth showing.
     """
 
     name: str
-    run: Callable[[Harness], None]
+    run: Callable[[Harness], str | None]
     variants: Mapping[str, str] = field(default_factory=dict)
     """The variants that it is there to check. The other stages take their defaults."""
     scope: Scope = "kernel"

@@ -14,7 +14,7 @@ from tests.llm.checkpoints import (
     reference_logits,
     tiny_checkpoint,
 )
-from tests.llm.families.interpreter import interpret, log_softmax
+from fucina.llm.evidence.interpreter import interpret, log_softmax
 from tests.llm.ggufs import rewrite, without_fucina_keys
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 80).tolist()

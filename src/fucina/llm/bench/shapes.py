@@ -84,6 +84,12 @@ SCALES: dict[str, dict[int, float]] = {
 _FACTOR_SIGNS = {"Q3_K": slice(104, 108), "IQ4_XS": slice(2, 4)}
 
 
+def find_shape(name: str) -> Shape:
+    if (shape := SHAPES.get(name.lower())) is None:
+        raise InputError(f"There is no shape named {name!r}. Choose {', '.join(SHAPES)}.")
+    return shape
+
+
 def random_engine(
     shape: Shape, quant: str, device: Device, limits: Limits, deterministic: bool = False
 ) -> Engine:

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from fucina.evidence.harness import Harness
-from fucina.evidence.workload import Case
+from fucina.evidence.workload import Case, Job
 from fucina.llm.compiler.graph import DeltaHeads, Heads
 from fucina.llm.evidence.operations import check_exact_product, check_operation
 from fucina.llm.evidence.patterns import ANY, BATCH, affine, blank, describe, kv, norm, weights
 from fucina.llm.evidence.rig import Chunks, Rig
 from fucina.llm.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0, Format
 from fucina.llm.kernels import operations as ops
-from fucina.llm.kernels.variants import stages
+from fucina.llm.kernels.variants import JOB_NAME, stages
 
 STEPS: tuple[Chunks, ...] = ([(300, 1)], [(240, 37), (0, 3), (530, 1)], [(0, 70), (31, 69)])
 """A token alone, a mix and a long step: backends have other kernels for each."""
@@ -97,3 +97,6 @@ def _projection(first: Format, values: Format, layer: ops.KvLayer) -> ops.Projec
 def _experts(first: Format, last: Format) -> ops.MixExperts:
     matrices = weights(first, 96, 160, 7), weights(first, 96, 160, 7), weights(last, 160, 96, 7)
     return ops.MixExperts(ANY, ANY, norm(160), weights(F32, 7, 160), *matrices, 3, "silu", 4.0)
+
+
+JOB = Job(JOB_NAME, stages, cases)

@@ -85,7 +85,9 @@ def _weights(rig: Rig, like: ops.Weights) -> tuple[ops.Weights, _Values]:
 
 def _affine(rig: Rig, like: ops.Affine) -> tuple[ops.Affine, Function]:
     (weights, values), (buffer, bias) = _weights(rig, like.weights), _vector(rig, like.bias)
-    return ops.Affine(weights, buffer), lambda h: (h @ values.distinct.T).take(values.picks[0], 1) + bias
+    return ops.Affine(
+        weights, buffer
+    ), lambda h: (h @ values.distinct.T).take(values.picks[0], 1) + bias
 
 
 def _vector(rig: Rig, like: Buffer | None, absent: float = 0.0) -> tuple[Buffer | None, Array]:
@@ -222,8 +224,8 @@ def _attend(rig: Rig, op: ops.Attend, step: Sequences) -> None:
     rig.execute(replace(op, batch=step.batch, queries=flat, kv=kv, out=out))
 
     pool, expected = step.read_pool(kv), []
-    for query, sequence, position in zip(queries, step.sequences, step.positions, strict=True):
-        seen = pool[step.slots(sequence, np.arange(position + 1)[-op.window :])]
+    for query, row, position in zip(queries, step.sequences, step.positions, strict=True):
+        seen = pool[step.slots(row, np.arange(position + 1)[-op.window :])]
         expected.append(reference.attend(query, seen[:, 0], seen[:, 1], op.scale, sinks).ravel())
     rig.expect_rows(out, np.array(expected))
 
@@ -280,7 +282,11 @@ def _mix_experts(rig: Rig, op: ops.MixExperts, count: int) -> None:
     mixed = op.scale * reference.mix_experts(
         normalise(x), routing[0], networks, *settings, op.router_scale * scores
     )
-    rig.expect_rows(op.out or op.x, mixed if op.out else x + mixed)
+    out = op.out or op.x
+    # An expert is two products in a row, and the second is handed the errors of the first.
+    tolerance = Tolerance(of_peak=2 * rig.tolerance(out).of_peak)
+    compare("experts", rig.device.read(out[:count]), mixed if op.out else x + mixed, tolerance)
+    rig.expect_unwritten(out[count:])
 
 
 _DRAWS = (  # temperature, top-k, top-p, min-p, masked, adjusted

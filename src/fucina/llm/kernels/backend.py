@@ -33,13 +33,18 @@ class Backend(ABC):
         self.device = device
         self.choices = Choices(stages(device.backend))
         """Its variants. They may be set until the first operation is lowered."""
+        self.lowered: list[tuple[Operation, list[Launch]]] | None = None
+        """If it is a list, `launches` adds to it."""
 
     def launches(self, operation: Operation, workspace: Workspace) -> list[Launch]:
         """Lower an operation: whole, or in parts if fusion is off."""
+        parts = [operation]
         if isinstance(operation, Product) and self.choices["fusion"] == "off":
             parts = unfuse(operation, workspace)
-            return [launch for part in parts for launch in self.lower(part, workspace)]
-        return self.lower(operation, workspace)
+        lowered = [(part, self.lower(part, workspace)) for part in parts]
+        if self.lowered is not None:
+            self.lowered += lowered
+        return [launch for _, launches in lowered for launch in launches]
 
     def runs_as(self, weight_format: Format) -> Format:
         """Return the format that weights are deployed in: their own, if the kernels take it."""

@@ -1,0 +1,150 @@
+"""`fucina check`: every kernel and variant against its reference, on this device."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
+from fucina.cli.output import columns, print_lines
+from fucina.cli.recording import (
+    CheckpointOption,
+    MixtureOption,
+    RecordOption,
+    ShapeOption,
+    TargetArgument,
+    publish,
+    require_writable,
+)
+from fucina.errors import InputError
+
+if TYPE_CHECKING:
+    from fucina.cli.targets import CheckPlan
+    from fucina.device import Device
+    from fucina.evidence.check import Result
+    from fucina.evidence.variants import Choices
+    from fucina.evidence.workload import Job, Scope, Workload
+
+
+def check_command(
+    source: TargetArgument = None,
+    shape: ShapeOption = None,
+    quant: MixtureOption = None,
+    checkpoint: CheckpointOption = None,
+    job: Annotated[str | None, typer.Option(help="Check only llm or splat.")] = None,
+    variant: VariantOption = None,
+    listed: Annotated[
+        bool, typer.Option("--list", help="List this device's variants, and check nothing.")
+    ] = False,
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Compile the CUDA kernels, without a GPU.")
+    ] = False,
+    record: RecordOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every kernel and variant. With a model, also its own shapes and its logits.
+
+    The exit status is 1 if anything failed or could not run.
+
+    Example: fucina check
+    """
+    from fucina.cli.targets import CheckPlan, Target, choices_for, jobs
+    from fucina.device import open_device
+    from fucina.evidence.compile_only import CompileOnly
+    from fucina.evidence.records import Machine, Record
+
+    require_writable(record)
+    if job is not None and job not in jobs():
+        raise InputError(f"There is no job named {job!r}. Choose {', '.join(jobs())}.")
+    if compile_only and device not in ("auto", "cuda"):
+        raise InputError("--compile-only is for CUDA. Leave out --device.")
+    target = Target(source, shape, quant, checkpoint=checkpoint)
+    with CompileOnly() if compile_only else open_device(device, threads) as opened:
+        workload = target.open(opened) if target.given else None
+        wanted = [each for name, each in jobs().items() if job in (None, name)]
+        if workload and job not in (None, workload.job.name):
+            raise InputError(f"{source or shape} is not for the job {job}. Leave out --job.")
+        if listed:
+            print_lines(_variant_lines([workload.job] if workload else wanted, opened, as_json))
+            return
+        if workload:
+            choices = {workload.job.name: choices_for(workload, variant)}
+        else:
+            choices = _share_out(variant or (), wanted, opened.backend)
+        plan = CheckPlan(opened.backend, threads, choices, target, compile_only)
+        results, machine = run_checks(plan, workload), Machine.of(opened)
+
+    scope: Scope = "compiled only" if compile_only else "kernel"
+    if any(result.scope == "whole model" for result in results):
+        scope = "whole model"
+    variants = {name: each.described() for name, each in choices.items()}
+    subject = workload.subject if workload else None
+    made = Record("check", scope, machine, variants, subject, results)
+    publish(made, record, as_json, _lines(results))
+    if any(result.outcome in ("failed", "could not run") for result in results):
+        raise typer.Exit(1)
+
+
+def run_checks(plan: "CheckPlan", workload: "Workload | None") -> "list[Result]":
+    from fucina.evidence.check import run_apart
+
+    results = run_apart(plan, plan.tasks(workload))
+    if all(result.kernels for result in results):  # Else the missing one may have crashed.
+        for choices in plan.choices.values():
+            choices.require_kernels({kernel for result in results for kernel in result.kernels})
+    return results
+
+
+def _share_out(flags: Sequence[str], wanted: "list[Job]", backend: str) -> "dict[str, Choices]":
+    """Give each flag to the jobs that have its stage. One that names a kernel goes to all."""
+    from fucina.evidence.variants import Choices, names_a_file
+
+    choices = {job.name: Choices(job.stages(backend)) for job in wanted}
+    for flag in flags:
+        if not names_a_file(flag):
+            raise InputError(
+                f"Every variant is checked, so {flag!r} changes nothing. Here --variant takes "
+                "STAGE=FILE; with a model or a scene, it also takes STAGE=NAME."
+            )
+        owners = [name for name, each in choices.items() if each.get(flag.partition("=")[0])]
+        for name in owners or choices:
+            choices[name] = choices[name].with_flags([flag], backend)
+    return choices
+
+
+def _variant_lines(wanted: "list[Job]", device: "Device", as_json: bool) -> list[str]:
+    from fucina.evidence import stored
+
+    rows = [("job", "variant", "risk", "state", "summary")]
+    for job in wanted:
+        choices = stored.choose(job.name, job.stages(device.backend), device)
+        for stage in choices.stages:
+            for each in stage.variants:
+                state = "default" if each is stage.variants[0] else ""
+                state = "stored" if choices.names.get(stage.name) == each.name else state
+                flag = f"{stage.name}={each.name}"
+                rows.append((job.name, flag, str(each.risk), state, each.summary))
+    entries = [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+    return [json.dumps({"variants": entries})] if as_json else columns(rows)
+
+
+def _lines(results: "list[Result]") -> list[str]:
+    lines = []
+    for result in results:
+        if result.detail:
+            variants = "".join(f", {stage}={name}" for stage, name in result.variants.items())
+            lines.append(f"{result.outcome.capitalize()}: {result.job}: {result.case}{variants}")
+            lines += [f"    {line}" for line in result.detail.splitlines()[:12]]
+    good = "compiled" if any(result.outcome == "compiled" for result in results) else "passed"
+    outcomes = good, "failed", "could not run"
+    rows: list[tuple[str, ...]] = [("job", "kernels", *outcomes)]
+    for job in dict.fromkeys(result.job for result in results):
+        own = [result for result in results if result.job == job]
+        counts = Counter(str(result.outcome) for result in own)
+        kernels = {kernel for result in own for kernel in result.kernels}
+        rows.append((job, str(len(kernels)), *(str(counts[outcome]) for outcome in outcomes)))
+    return lines + columns(rows)

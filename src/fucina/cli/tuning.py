@@ -1,0 +1,222 @@
+"""`fucina profile`, `ab` and `audit`: where the time goes, and which variants would save some."""
+
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
+from fucina.cli.output import columns
+from fucina.cli.recording import (
+    BatchOption,
+    CheckpointOption,
+    DecodeOption,
+    DepthOption,
+    MixtureOption,
+    PromptOption,
+    RecordOption,
+    ResolutionOption,
+    ShapeOption,
+    TargetArgument,
+    publish,
+    require_writable,
+    save,
+)
+from fucina.errors import InputError
+from fucina.progress import log
+
+if TYPE_CHECKING:
+    from fucina.cli.targets import Target
+    from fucina.evidence.gates import Gate
+    from fucina.evidence.tables import Section
+    from fucina.evidence.variants import Choices
+    from fucina.evidence.workload import Workload
+
+
+def _positive(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise typer.BadParameter("It must be a number of seconds over 0.")
+    return seconds
+
+
+SecondsOption = Annotated[float, typer.Option(help="How long to measure.", callback=_positive)]
+
+
+def profile_command(
+    source: TargetArgument = None,
+    variant: VariantOption = None,
+    seconds: SecondsOption = 5,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace for ui.perfetto.dev.")] = None,
+    shape: ShapeOption = None,
+    quant: MixtureOption = None,
+    prompt: PromptOption = None,
+    decode: DecodeOption = None,
+    depth: DepthOption = None,
+    batch: BatchOption = None,
+    checkpoint: CheckpointOption = None,
+    max_resolution: ResolutionOption = None,
+    record: RecordOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each kernel's share of a real run's time, and what bounds it.
+
+    Example: fucina profile HuggingFaceTB/SmolLM2-135M-Instruct --trace trace.json
+    """
+    from fucina.cli.targets import Target, choices_for
+    from fucina.device import open_device
+    from fucina.evidence import contention, tables
+    from fucina.evidence.limits import measure_limits
+    from fucina.evidence.profile import perfetto_trace, profile
+    from fucina.evidence.records import record_of
+
+    require_writable(record, trace)
+    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    with open_device(device, threads) as opened:
+        workload = target.open(opened)
+        choices = choices_for(workload, variant)
+        with contention.watch(opened) as others:
+            result, spans = profile(workload, choices, measure_limits(opened), seconds)
+        made = record_of("profile", workload, choices, result, others)
+    publish(made, record, as_json, _lines(tables.of_profile(result)))
+    if trace:
+        save(trace, perfetto_trace(spans, made.machine.hardware))
+
+
+def ab_command(
+    source: TargetArgument = None,
+    variant: VariantOption = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STAGE=NAME|FILE", help="A variant for A, and so for B as well."),
+    ] = None,
+    seconds: SecondsOption = 20,
+    shape: ShapeOption = None,
+    quant: MixtureOption = None,
+    prompt: PromptOption = None,
+    decode: DecodeOption = None,
+    depth: DepthOption = None,
+    batch: BatchOption = None,
+    checkpoint: CheckpointOption = None,
+    max_resolution: ResolutionOption = None,
+    record: RecordOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare B, which has each --variant, with A, which has not: its time and its quality.
+
+    With no --variant, A meets itself, which shows this machine's noise.
+
+    Example: fucina ab lego --from runs/lego --variant adam=separate
+    """
+    from fucina.cli.targets import Target, choices_for
+    from fucina.device import open_device
+    from fucina.evidence import contention, tables
+    from fucina.evidence.ab import compare
+    from fucina.evidence.records import record_of
+
+    require_writable(record)
+    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    with open_device(device, threads) as opened:
+        workload = target.open(opened)
+        a = choices_for(workload, baseline)
+        b = a.with_flags(variant or (), opened.backend)
+        checks = [_check_edits(workload, b, target, threads)] if b.edits else []
+        with contention.watch(opened) as others:
+            result = compare(workload, a, b, seconds, checks)
+        made = record_of("ab", workload, a, result, others)
+    publish(made, record, as_json, _lines(tables.of_comparison(result)))
+
+
+def audit_command(
+    source: TargetArgument = None,
+    variant: VariantOption = None,
+    budget: Annotated[float, typer.Option(help="Seconds in all.", callback=_positive)] = 120,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page with charts.")] = None,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Store the accepted variants for this device.")
+    ] = False,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Drop this device's stored variants first.")
+    ] = False,
+    shape: ShapeOption = None,
+    quant: MixtureOption = None,
+    prompt: PromptOption = None,
+    decode: DecodeOption = None,
+    depth: DepthOption = None,
+    batch: BatchOption = None,
+    checkpoint: CheckpointOption = None,
+    max_resolution: ResolutionOption = None,
+    record: RecordOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Predict and measure what each unused variant would gain, starting from --variant.
+
+    Example: fucina audit lego --from runs/lego --report audit.html --apply
+    """
+    began = time.perf_counter()
+    from fucina.cli.targets import Target, choices_for
+    from fucina.device import open_device
+    from fucina.evidence import contention, stored, tables
+    from fucina.evidence.audit import audit
+    from fucina.evidence.limits import measure_limits
+    from fucina.evidence.records import record_of
+    from fucina.evidence.report import render_report
+
+    require_writable(record, report)
+    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    if reset and not target.given and (apply or report or record or variant):
+        raise InputError("Give a model or a scene to audit, or --reset alone.")
+    with open_device(device, threads) as opened:
+        workload = None if reset and not target.given else target.open(opened)
+        if reset:
+            dropped = "Dropped the" if stored.reset(opened) else "There are no"
+            log.info("%s stored variants for %s.", dropped, opened.hardware)
+        if workload is None:
+            return
+        start, _ = choices_for(workload, variant), workload.subject  # Digests take time too.
+        with contention.watch(opened) as others:
+            limits = measure_limits(opened)
+            result = audit(workload, start, limits, budget, time.perf_counter() - began)
+        made = record_of("audit", workload, start, result, others)
+        publish(made, record, as_json, _lines(tables.of_audit(result)))
+        if report:
+            save(report, render_report(made))
+        if apply:
+            kept = stored.store(workload.job, opened, result.accepted)
+            names = ", ".join(f"{stage}={name}" for stage, name in kept.items())
+            log.info("Later runs on %s use %s.", opened.hardware, names or "the default variants")
+
+
+def _check_edits(
+    workload: "Workload", b: "Choices", target: "Target", threads: int | None
+) -> "Gate":
+    """An edited kernel is timed only after it has passed, since a wrong one could crash."""
+    from fucina.cli.check import run_checks
+    from fucina.cli.targets import CheckPlan
+    from fucina.evidence.gates import Gate
+
+    choices = {workload.job.name: b}
+    plan = CheckPlan(workload.device.backend, threads, choices, target, kernels_only=True)
+    results = run_checks(plan, workload)
+    for outcome in ("failed", "could not run"):
+        if found := next((result for result in results if result.outcome == outcome), None):
+            if outcome != "failed":
+                raise InputError(f"The check of {found.case} could not run. {found.detail}")
+            return Gate("the references", "failed", f"{found.case}: {found.detail}")
+    count = sum(not set(result.kernels).isdisjoint(b.edits) for result in results)
+    return Gate("the references", "passed", f"{count} cases ran the edited kernel")
+
+
+def _lines(sections: "list[Section]") -> list[str]:
+    lines = []
+    for section in sections:
+        lines += ["", *[section.title] * bool(section.title), *columns(section.rows)]
+        lines += section.notes
+    return lines
