@@ -111,7 +111,7 @@ def ab_command(
 
     With no --variant, A meets itself, which shows this machine's noise.
 
-    Example: fucina ab lego --from runs/lego --variant adam=separate
+    Example: fucina ab lego --from runs/lego --variant adam=per-tensor
     """
     from fucina.cli.targets import Target, choices_for
     from fucina.device import open_device
@@ -136,6 +136,9 @@ def audit_command(
     source: TargetArgument = None,
     variant: VariantOption = None,
     budget: Annotated[float, typer.Option(help="Seconds in all.", callback=_positive)] = 120,
+    from_slowest: Annotated[
+        bool, typer.Option("--from-slowest", help="Start from each stage's plainest variant.")
+    ] = False,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with charts.")] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Store the accepted variants for this device.")
@@ -180,7 +183,11 @@ def audit_command(
             log.info("%s stored variants for %s.", dropped, opened.hardware)
         if workload is None:
             return
-        start, _ = choices_for(workload, variant), workload.subject  # Digests take time too.
+        start = choices_for(workload, ())
+        start = (start.plainest() if from_slowest else start).with_flags(
+            variant or (), opened.backend
+        )
+        _ = workload.subject  # Its digests are within the budget too.
         with contention.watch(opened) as others:
             limits = measure_limits(opened)
             result = audit(workload, start, limits, budget, time.perf_counter() - began)

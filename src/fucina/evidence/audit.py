@@ -36,7 +36,7 @@ class Trial:
     tier: Tier
     reason: str
     baseline: Mapping[str, str]
-    """The winners of earlier passes, which were on in both runs."""
+    """The earlier winners, which were on in both runs."""
     share: float | None = None
     kernel_gain: float | None = None
     """The part of the stage's own time that the variant saves."""
@@ -104,6 +104,7 @@ class _Search:
     def __init__(self, workload: Workload, start: Choices, measured: Profile, end: float) -> None:
         self._workload, self._start, self._end = workload, start, end
         self._least_seconds = _LEAST_ROUNDS * measured.seconds  # Of a trial; learnt as they go.
+        self._reserve = max(0.12 * self._left(), 1.2 * self._least_seconds)  # For `confirm`.
         self._winners: dict[str, str] = {}
         self.trials: dict[tuple[str, str], Trial] = {}
         shares = {
@@ -121,9 +122,9 @@ class _Search:
             self.trials[stage.name, variant.name] = replace(untried, share=shares[stage])
 
     def make_pass(self, part: float) -> None:
-        """Try each open variant alone, on top of the winners so far, and then add the new ones."""
+        """Try each open variant on top of the winners so far. A stage's best joins them at once."""
         todo = [pair for pair in self._candidates if self._is_open(*pair)]
-        last = self._end - max(0.12 * self._left(), 1.2 * self._least_seconds)  # For `confirm`.
+        last = self._end - self._reserve
         end = time.perf_counter() + part * (last - time.perf_counter())
         for index, (stage, variant) in enumerate(todo):
             now = time.perf_counter()
@@ -138,6 +139,8 @@ class _Search:
             except NumericalError as error:
                 trial = self._trial(stage, variant, "not worth it", f"it fails: {error}")
             self.trials[stage.name, variant.name] = trial
+            if all(later is not stage for later, _ in todo[index + 1 :]):
+                self._adopt()
         self._adopt()
 
     def confirm(self) -> Comparison | None:
@@ -179,7 +182,8 @@ class _Search:
                 reason = f"{wins[0].variant} is faster still"
                 beaten = replace(loser, tier="not worth it", reason=reason)
                 self.trials[stage.name, loser.variant] = beaten
-            if wins:
+            if wins and self._winners.get(stage.name) != wins[0].variant:
+                self._least_seconds *= 1 - (wins[0].measured_gain or 0)
                 self._winners[stage.name] = wins[0].variant
 
     def _try(self, stage: Stage, variant: Variant, seconds: float, last: float) -> Trial:

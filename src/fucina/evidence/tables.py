@@ -78,7 +78,7 @@ def of_audit(audit: Audit) -> list[Section]:
         f"The audit took {audit.seconds:.0f} s of its budget of {audit.budget:g} s.",
     ]
     if any(trial.baseline for trial in audit.trials):
-        notes.insert(1, "A variant with * was measured on top of the first winners.")
+        notes.insert(1, "A variant with * was measured on top of earlier winners.")
     rows = [("", "share", "of limit", "bound by", "ceiling"), *ceilings] if ceilings else []
     return [*sections, Section("The most that a new kernel could gain" * bool(rows), rows, notes)]
 

@@ -33,7 +33,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Stage:
-    """A part of a job that has several forms on one backend. The first is the default."""
+    """A part of a job that has several forms on one backend. The default is the first."""
 
     name: str
     variants: tuple[Variant, ...]
@@ -124,6 +124,17 @@ class Choices:
 
     def but(self, names: Mapping[str, str]) -> "Choices":
         return replace(self, names={**self.names, **names})
+
+    def plainest(self) -> "Choices":
+        """Take each stage's last variant, among those that an audit could leave by itself."""
+        return self.but(
+            {
+                stage.name: variant.name
+                for stage in self.stages
+                for variant in stage.variants
+                if variant.risk is not Risk.LOWER_PRECISION and not stage.option
+            }
+        )
 
     def with_flags(self, flags: Iterable[str], backend: str) -> "Choices":
         """Apply `stage=name`, `stage=FILE` and `kernel=FILE`, as `--variant` takes them."""

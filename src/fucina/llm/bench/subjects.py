@@ -13,7 +13,7 @@ def model_subject(source: str, artifact: GgufFile) -> Subject:
     path = Path(source).expanduser()
     name = path.resolve().name if path.exists() else source
     quant = quant_of(artifact.metadata, artifact.tensors)
-    return Subject(name, "real", {"artifact": digest_files([artifact.path])}, {"quant": quant})
+    return Subject(name, "real", {"artifact": digest_files(artifact.paths)}, {"quant": quant})
 
 
 def shape_subject(shape: Shape, quant: str) -> Subject:
