@@ -8,7 +8,7 @@ import tokenizers
 
 from fucina.llm.text import Tokenizer, keys
 from fucina.llm.text.calls import Tool
-from fucina.llm.text.channels import Call, Reasoning, Text
+from fucina.llm.text.channels import Call, Reasoning, joined
 
 WEATHER = Tool(
     "weather",
@@ -28,6 +28,8 @@ WEATHER = Tool(
 CLOCK = Tool("clock", {"type": "object", "properties": {}, "additionalProperties": False})
 TOOLS = (WEATHER, CLOCK)
 FORECAST, TIME = Call("weather", {"city": "Zürich", "days": 2}), Call("clock", {})
+
+VOCABULARY = 288
 
 _ARGUMENTS = '{"city": "Zürich", "days": 2}'
 _CHATML = (
@@ -52,6 +54,7 @@ class Family:
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         merges = ["t h", "th e", '" :', "} }", "< /"]
         tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
+        tokens += [f"~{n}" for n in range(VOCABULARY - len(tokens) - len(self.controls))]
         types = [1] * len(tokens) + [3] * len(self.controls)
         return {
             keys.MODEL: keys.BYTE_LEVEL,
@@ -136,10 +139,4 @@ FAMILIES = {
 
 
 def read(reader, pieces):
-    """Return a reply's events, with neighbours of the same channel joined."""
-    events = []
-    for event in [event for piece in pieces for event in reader.push(piece)] + reader.finish():
-        if events and isinstance(event, Text | Reasoning) and type(events[-1]) is type(event):
-            event = type(event)(events.pop().text + event.text)
-        events.append(event)
-    return events
+    return joined([event for piece in pieces for event in reader.push(piece)] + reader.finish())

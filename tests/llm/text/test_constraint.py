@@ -10,7 +10,7 @@ import pytest
 from fucina.errors import InputError
 from fucina.llm.text import constraint as constraints
 from fucina.llm.text.channels import Call, Reasoning, Text
-from fucina.llm.text.constraint import GrammarConstraint, Vocabulary
+from fucina.llm.text.constraint import Vocabulary
 from fucina.llm.text.dialect import Dialect
 from fucina.llm.text.grammar import Demands, Grammar
 from tests.llm.text.dialects import CLOCK, FAMILIES, TOOLS, WEATHER, read
@@ -23,10 +23,10 @@ def constrain(tokenizer, demands, executor=None):
     """Return a constraint, and a reader for the reply."""
     dialect = Dialect(tokenizer)
     prompt = tokenizer.encode(dialect.render(HELLO, demands.tools))
-    vocabulary = Vocabulary(tokenizer, tokenizer.vocabulary_size + 40)
+    vocabulary = Vocabulary(tokenizer, tokenizer.vocabulary_size + 32)
     grammar = Grammar(demands, dialect.form, vocabulary.controls)
-    start = vocabulary.compile(grammar.write(dialect.thinks, dialect.opens_reasoning(prompt)))
-    return GrammarConstraint(start, executor), dialect.reader(prompt, demands.tools)
+    text = grammar.write(dialect.thinks, dialect.opens_reasoning(prompt))
+    return vocabulary.compile(text, executor)(), dialect.reader(prompt, demands.tools)
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,6 @@ def wander(tokenizer, demands, seed):
             plan = tokenizer.encode(str(random.choice(closers))) if closing else []
         ids.append(plan.pop(0) if plan and plan[0] in choices else int(random.choice(choices)))
         constraint.accept(ids[-1])
-    assert constraint.error is None
     return [e for e in read(reader, [tokenizer.decode(ids)]) if not isinstance(e, Reasoning)]
 
 

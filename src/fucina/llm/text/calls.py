@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from fucina.llm.text.channels import Call, Event, Text, cut, json_object, leading_json
@@ -59,7 +59,7 @@ def form_of(template: str) -> Form | None:
 
 def write_calls(form: Form, calls: Sequence[Call]) -> str:
     """Return calls as the model would have written them, for a template that can't."""
-    objects = [json.dumps(asdict(call), ensure_ascii=False) for call in calls]
+    objects = [json.dumps(call.in_message()["function"], ensure_ascii=False) for call in calls]
     if form is GRANITE:
         return f"{GRANITE.opening}[{', '.join(objects)}]"
     return "\n".join(f"{HERMES.opening}\n{text}\n{HERMES.closing}" for text in objects)

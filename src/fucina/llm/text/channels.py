@@ -1,9 +1,10 @@
 """Split a streamed reply into reasoning, text and tool calls. Any chunking gives the same parse."""
 
 import json
+import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 THINK, END_THINK = "<think>", "</think>"
@@ -26,6 +27,16 @@ class Reasoning:
 class Call:
     name: str
     arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{os.urandom(12).hex()}", compare=False)
+
+    @property
+    def arguments_text(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
+
+    def in_message(self) -> dict[str, Any]:
+        """Return the call as chat templates take it."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 Event = Text | Reasoning | Call
@@ -136,6 +147,18 @@ class HarmonyReader:
         if not text:
             return []
         return [Reasoning(text) if "analysis" in header else Text(text)]
+
+
+def joined(events: Iterable[Event]) -> list[Event]:
+    """Return the events, with neighbours in the same channel made one."""
+    whole: list[Event] = []
+    for event in events:
+        last = whole[-1] if whole else None
+        if isinstance(event, Text | Reasoning) and isinstance(last, type(event)):
+            whole[-1] = type(event)(last.text + event.text)
+        else:
+            whole.append(event)
+    return whole
 
 
 def cut(text: str, markers: Sequence[str], trim: bool) -> tuple[str, str, str]:

@@ -1,6 +1,7 @@
 """Hold a reply to a grammar: llguidance says which tokens may come next."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ class Vocabulary:
         if not tokenizer.stop_ids:
             raise UnsupportedError("The model has no token to end with, so it takes no schema.")
         self.controls = tokenizer._chat.controls
+        self._words = -(-size // 32)
         known = min(size, tokenizer.vocabulary_size)
         pieces = [tokenizer._pieces[index] for index in range(known)] + [b""] * (size - known)
         special = {*self.controls.values(), *tokenizer.stop_ids}
@@ -36,14 +38,14 @@ class Vocabulary:
         )
         self._tokens = LLTokenizer(TokenizerWrapper(source), eos_token=sorted(tokenizer.stop_ids))
 
-    def compile(self, grammar: str) -> LLMatcher:
-        """Return a matcher at the start of a grammar. This may take a second, without the GIL."""
+    def compile(self, grammar: str, executor: Executor) -> Callable[[], "GrammarConstraint"]:
+        """Return what makes a constraint for each reply. This may take a second, GIL released."""
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"Schemas may have {MAX_GRAMMAR_CHARACTERS:,} characters in all.")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
         _next_mask(matcher)
-        return matcher
+        return lambda: GrammarConstraint(matcher.deep_copy(), self._words, executor)
 
 
 class _Tokens(SimpleNamespace):
@@ -54,20 +56,21 @@ class _Tokens(SimpleNamespace):
 class GrammarConstraint:
     """One reply's place in a grammar. Masks that prove costly are left to `executor`."""
 
-    def __init__(self, start: LLMatcher, executor: Executor) -> None:
-        self._matcher, self._executor = start.deep_copy(), executor
-        self._mask: NDArray[np.uint32] | None = _next_mask(self._matcher)
+    def __init__(self, matcher: LLMatcher, words: int, executor: Executor) -> None:
+        self._matcher, self._words, self._executor = matcher, words, executor
+        self._mask = _next_mask(self._matcher)
         self._pending: Future[None] | None = None
         self._allowance = _ALLOWANCE
-        self.error: InputError | None = None
-        """Set if the grammar became too costly to follow, which ends the reply."""
+        self._error: InputError | None = None
         self.complete = False
 
     def ready(self) -> bool:
         return self._pending is None or self._pending.done()
 
-    def mask(self) -> NDArray[np.uint32] | None:
-        return self._mask
+    def mask(self) -> NDArray[np.uint32]:
+        if self._error is not None:  # The grammar has become too costly to follow.
+            raise self._error
+        return self._mask[: self._words]  # llguidance's may have one to spare.
 
     def accept(self, token: int) -> None:
         self._allowance = min(_ALLOWANCE, self._allowance + _ALLOWANCE_PER_TOKEN)
@@ -81,9 +84,9 @@ class GrammarConstraint:
         self._matcher.consume_token(token)
         try:
             self._mask = _next_mask(self._matcher)
+            self.complete = self._matcher.is_stopped()
         except InputError as error:
-            self._mask, self.error = None, error
-        self.complete = self._matcher.is_stopped()
+            self._error = error
         self._allowance -= time.thread_time() - start
 
 

@@ -1,7 +1,6 @@
 """How one model converses: what its template can take, and how its replies are to be read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from json import dumps
 from typing import Any
@@ -137,9 +136,8 @@ class Dialect:
         if form not in (HERMES, QWEN_XML):
             return True
         tool, call = Tool("probe", {"type": "object", "properties": {}}), Call("probe", {"a": "b"})
-        calls = [{"id": "123456789", "type": "function", "function": asdict(call)}]
         asked = {"role": "user", "content": "Call it."}
-        called = {"role": "assistant", "content": "", "tool_calls": calls}
+        called = {"role": "assistant", "content": "", "tool_calls": [call.in_message()]}
         text = self._try([asked, called], tools=[tool.declaration()])
         return call in CallReader(form, [tool]).push(text.rpartition(asked["content"])[2])
 

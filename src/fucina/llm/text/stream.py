@@ -75,3 +75,8 @@ def _checked_stops(stop: Sequence[str]) -> tuple[str, ...]:
             f"of at most {MAX_STOP_CHARACTERS:,} characters each."
         )
     return tuple(stops)
+
+
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """Return the bytes of one token. A model may have more logits than there are tokens."""
+    return tokenizer._pieces[token_id] if token_id < tokenizer.vocabulary_size else b""

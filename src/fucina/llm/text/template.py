@@ -39,6 +39,11 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     return "".join(parts)
 
 
+def check(source: str) -> None:
+    """Refuse a template that is not valid Jinja."""
+    _compile(source)
+
+
 @lru_cache(maxsize=16)
 def _compile(source: str) -> Template:
     if len(source) > MAX_TEMPLATE_CHARACTERS:

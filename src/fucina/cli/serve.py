@@ -1,0 +1,132 @@
+"""`fucina serve`: OpenAI's and Anthropic's APIs over one or more models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from fucina.cli.options import (
+    DeterministicOption,
+    DeviceOption,
+    KvOption,
+    QuantOption,
+    ThreadsOption,
+)
+from fucina.errors import InputError
+
+if TYPE_CHECKING:
+    from fucina.llm.runtime.requests import Options
+
+_DEFAULT = "Where a request sets none."
+
+
+def serve_command(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Registered names, hub ids, checkpoint folders or .gguf files.",
+            show_default="all registered",
+        ),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FUCINA_API_KEY", help="The key that clients must send.")
+    ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Let other machines in without a key.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name that clients reach it by. May be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web origin that may call it. May be repeated.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(help="The budget of all models, such as 8G.", show_default="what is free"),
+    ] = None,
+    unload_after: Annotated[
+        float | None, typer.Option(min=0, help="Free a model that is idle for so many seconds.")
+    ] = None,
+    queue: Annotated[
+        int, typer.Option(min=0, help="How many replies may wait for a model; more get 429.")
+    ] = 256,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file that replaces the model's template.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str, typer.Option(help="A JSON object of variables for the template.")
+    ] = "{}",
+    max_tokens: Annotated[int | None, typer.Option(min=0, help=_DEFAULT)] = None,
+    temperature: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    top_k: Annotated[int | None, typer.Option(help=_DEFAULT)] = None,
+    top_p: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    min_p: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    presence_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    frequency_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="A smaller model that guesses tokens for checking.")
+    ] = None,
+    lookup: Annotated[
+        bool, typer.Option("--lookup", help="Guess tokens from the text so far.")
+    ] = False,
+    quant: QuantOption = None,
+    kv: KvOption = "f16",
+    context: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens.", show_default="the most that fit")
+    ] = None,
+    deterministic: DeterministicOption = False,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+) -> None:
+    """Serve models to clients of OpenAI's and Anthropic's APIs.
+
+    Example: fucina serve HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from fucina.llm.runtime.loading import LoadSettings
+    from fucina.llm.server.app import Server, listen
+    from fucina.llm.server.catalogue import catalogue, read_template
+    from fucina.llm.server.guards import Access
+    from fucina.llm.server.service import Service
+    from fucina.sizes import parse_size
+
+    access = Access(host, api_key, no_api_key, allow_host or (), allow_origin or ())
+    defaults = _defaults(
+        max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+    )
+    settings = LoadSettings(
+        *(device, quant, kv, threads, context, deterministic, draft, lookup),
+        chat_template=None if chat_template is None else read_template(chat_template),
+        memory=None if memory is None else parse_size(memory, "--memory"),
+        queue=queue,
+    )
+    arguments = _template_arguments(chat_template_kwargs)
+    with listen(host, port) as listener:
+        service = Service(catalogue(models or [], settings, unload_after), defaults, arguments)
+        Server(service, access, listener).run_until_stopped()
+
+
+def _defaults(max_tokens: int | None, **sampling: Any) -> "Options":
+    from fucina.llm.runtime.sampling import Sampling
+
+    chosen = {name: value for name, value in sampling.items() if value is not None}
+    Sampling(**chosen)  # A value out of range is refused now, and not with each request.
+    return cast("Options", chosen if max_tokens is None else chosen | {"max_tokens": max_tokens})
+
+
+def _template_arguments(text: str) -> dict[str, Any]:
+    from fucina.llm.text.channels import json_object
+
+    if (arguments := json_object(text)) is None:
+        example = '{"enable_thinking": false}'
+        raise InputError(f"--chat-template-kwargs takes a JSON object, such as '{example}'.")
+    return arguments

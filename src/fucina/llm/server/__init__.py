@@ -1,0 +1,1 @@
+"""`fucina serve`: OpenAI's and Anthropic's APIs over the runtime."""

@@ -1,0 +1,144 @@
+"""The application: its routes, its errors, and its life from the first load to the last reply."""
+
+import asyncio
+import logging
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fucina.errors import FucinaError, InputError, QueueFullError
+from fucina.llm.server.errors import ApiError, api_error
+from fucina.llm.server.guards import Access, guarded
+from fucina.llm.server.routes import chat, completions, messages, monitor, responses
+from fucina.llm.server.routes.response_requests import Kept
+from fucina.llm.server.service import Service, service_of
+from fucina.progress import log
+
+DRAIN_SECONDS = 60
+MAX_OPEN_REQUESTS = 2048
+
+_KEEP_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that they close first.
+_SWITCH_SECONDS = 0.0005  # How long a model's thread may wait each time that it wants the GIL.
+
+
+def create_app(service: Service, access: Access) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.service, app.state.kept_responses = service, Kept()
+    for routes in (chat, completions, responses, messages, monitor):
+        app.include_router(routes.router)
+    for kind in (FucinaError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refuse)
+
+    async def bounded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] in ("GET", "HEAD"):
+            return await app(scope, receive, send)
+        service.open_requests += 1
+        try:
+            if service.open_requests <= MAX_OPEN_REQUESTS:
+                return await app(scope, receive, send)
+            full = QueueFullError(f"{MAX_OPEN_REQUESTS:,} requests are open. Try again shortly.")
+            return await api_error(full).response(scope)(scope, receive, send)
+        finally:
+            service.open_requests -= 1
+
+    return guarded(bounded, access)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The body was cut off.")
+    elif isinstance(error, HTTPException):
+        route = f"{request.method} {request.scope['path'][:200]}"
+        error = ApiError(error.status_code, f"There is no route {route}.", "unknown_url")
+    refusal = api_error(error)
+    service_of(request).metrics.refusals.labels(refusal.status).inc()
+    return refusal.response(request.scope)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+        raise InputError(f"Could not listen on port {port} of {host}: {reason}.") from None
+    # Connections inherit it. Without it, a token could wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Answers /health at once, loads the first model, and serves until it is told to exit."""
+
+    def __init__(self, service: Service, access: Access, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            create_app(service, access),
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=logging.CRITICAL,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+        )
+        super().__init__(config)
+        self.service, self._listener = service, listener
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run_until_stopped(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        with _signals_spent():
+            asyncio.run(self._live())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.state = "draining"
+        log.info("Finishing the open requests, for up to %s s. Ctrl-C ends them.", DRAIN_SECONDS)
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self.service.abandon)
+        await super().shutdown(sockets)
+        self.service.abandon()
+
+    async def _live(self) -> None:
+        loading = asyncio.create_task(self._load_first())
+        try:
+            await self.serve([self._listener])
+        finally:
+            await self.service.close()
+        if loading.done():
+            loading.result()
+
+    async def _load_first(self) -> None:
+        try:
+            async with self.service.using(next(iter(self.service.models.served))):
+                pass
+        except BaseException:
+            self.should_exit = True
+            raise
+        if not self.should_exit:
+            self.service.state = "ok"
+            log.info("Serving %s at %s", ", ".join(self.service.models.served), self.url)
+
+
+@contextmanager
+def _signals_spent() -> Iterator[None]:
+    """uvicorn raises a signal again once it has drained, but a drained server has succeeded."""
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,152 @@
+"""From a request to a running job. Work that grows with a request stays off the HTTP loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from starlette.requests import Request
+
+from fucina.llm.runtime.generation import Constraint
+from fucina.llm.runtime.prompts import refuse_vast
+from fucina.llm.runtime.requests import Options
+from fucina.llm.server import bodies
+from fucina.llm.server.conversation import Conversation
+from fucina.llm.server.errors import ApiError
+from fucina.llm.server.jobs import Choice, Job
+from fucina.llm.server.metrics import Metrics
+from fucina.llm.server.models import Models
+from fucina.llm.server.resident import Resident
+from fucina.llm.text.grammar import Grammar
+
+_SMALL_BODY, _LARGE_BODY = 2**14, 2**20
+
+T = TypeVar("T")
+B = TypeVar("B", bound=bodies.Body)
+
+
+@dataclass(frozen=True)
+class Received(Generic[B]):
+    """A request's body, and the threads for work of its size."""
+
+    body: B
+    lane: ThreadPoolExecutor
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self.lane, work, *arguments)
+
+
+class Service:
+    def __init__(self, models: Models, defaults: Options, arguments: dict[str, Any]) -> None:
+        self.models, self.metrics = models, Metrics(models)
+        self.state = "loading"  # then "ok", then "draining"
+        self.started = int(time.time())
+        self._defaults, self._arguments = defaults, arguments
+        self.jobs: set[Job] = set()
+        self.open_requests = 0
+        # Each kind of costly work has its own threads, so that it waits only for its like.
+        self._light, self._heavy = ThreadPoolExecutor(8), ThreadPoolExecutor(1)
+        self._grammars, self._masks = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
+
+    async def receive(self, request: Request, kind: type[B]) -> Received[B]:
+        content = await bodies.read_bytes(request)
+        lane = self._heavy if len(content) > _LARGE_BODY else self._light
+        parse = partial(bodies.parse, content, kind)
+        if len(content) < _SMALL_BODY:
+            return Received(parse(), lane)
+        return Received(await asyncio.wrap_future(lane.submit(parse)), lane)
+
+    @asynccontextmanager
+    async def using(self, model: str | None) -> AsyncIterator[Resident]:
+        resident = await self.models.acquire(model)
+        try:
+            yield resident
+        finally:
+            self.models.release(resident)
+
+    def start(self, resident: Resident, choices: list[Choice]) -> Job:
+        """Queue the choices of a model that is in use. It stays in use until they end."""
+        job = Job(resident, choices, self._settle)
+        job.submit()
+        self.models.hold(resident)
+        self.jobs.add(job)
+        return job
+
+    async def converse(
+        self,
+        received: Received[Any],
+        conversation: Conversation,
+        count: int = 1,
+        logprobs: int | None = None,
+    ) -> Job:
+        async with self.using(received.body.model) as resident:
+            prompt = await received.run(self.encode, resident, conversation)
+            constrain = await self.constrainer(resident, conversation, prompt)
+
+            def choice(index: int) -> Choice:
+                options = self.options(received.body, index)
+                reply = resident.runtime.reply(
+                    prompt, options, constraint=constrain(), logprobs=logprobs
+                )
+                tools, parallel = conversation.demands.tools, conversation.demands.parallel
+                reader = resident.dialect.reader(prompt, tools, conversation.continued)
+                return Choice(index, reply, reader, parallel)
+
+            return self.start(resident, await received.run(list, map(choice, range(count))))
+
+    def options(self, body: bodies.Sampled, index: int = 0) -> Options:
+        """The request's options go before the flags'. The runtime adds the model's own last."""
+        options = self._defaults | body.options()
+        if (seed := options.get("seed")) is not None:
+            options["seed"] = seed + index
+        return options
+
+    def render(self, resident: Resident, conversation: Conversation) -> str:
+        arguments = self._arguments | conversation.arguments
+        messages, tools = conversation.messages, conversation.demands.tools
+        return resident.dialect.render(messages, tools, arguments, conversation.continued)
+
+    def encode(self, resident: Resident, conversation: Conversation) -> list[int]:
+        tokenizer, context = resident.runtime.tokenizer, resident.runtime.context
+        refuse_vast("".join(m["content"] for m in conversation.messages), tokenizer, context)
+        refuse_vast(text := self.render(resident, conversation), tokenizer, context)
+        return tokenizer.encode(text)
+
+    async def constrainer(
+        self, resident: Resident, conversation: Conversation, prompt: Sequence[int]
+    ) -> Callable[[], Constraint | None]:
+        """Compile the conversation's grammar, and return what makes a constraint for each reply."""
+        if not conversation.demands.binding:
+            return lambda: None
+
+        def build() -> Callable[[], Constraint]:
+            dialect, vocabulary = resident.dialect, resident.vocabulary()
+            grammar = Grammar(conversation.demands, dialect.form, vocabulary.controls)
+            text = grammar.write(dialect.thinks, dialect.opens_reasoning(prompt))
+            return vocabulary.compile(text, self._masks)
+
+        return await asyncio.wrap_future(self._grammars.submit(build))
+
+    def abandon(self) -> None:
+        """End the open jobs, each with an error that its client can read."""
+        for job in list(self.jobs):
+            job.close(ApiError(503, "The server is shutting down.", "shutting_down"))
+
+    async def close(self) -> None:
+        await self.models.close()
+        for lane in (self._light, self._heavy, self._grammars, self._masks):
+            lane.shutdown(wait=False, cancel_futures=True)
+
+    def _settle(self, job: Job) -> None:
+        self.jobs.remove(job)
+        self.models.release(job.resident)
+        self.metrics.record(job)
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
