@@ -12,7 +12,7 @@ from fucina.version import VERSION
 
 if TYPE_CHECKING:
     from fucina import splat
-    from fucina.llm.artifact import compile_artifact as compile
+    from fucina.llm.compiling import compile_model as compile
     from fucina.llm.runtime.generation import Generation, Stream
     from fucina.llm.runtime.loading import load
     from fucina.llm.runtime.model import Model
@@ -40,7 +40,7 @@ _HOMES = {
     "Session": ("fucina.llm.runtime.sessions.session", "Session"),
     "Stream": ("fucina.llm.runtime.generation", "Stream"),
     "Tokenizer": ("fucina.llm.text", "Tokenizer"),
-    "compile": ("fucina.llm.artifact", "compile_artifact"),
+    "compile": ("fucina.llm.compiling", "compile_model"),
     "load": ("fucina.llm.runtime.loading", "load"),
     "load_tokenizer": ("fucina.llm.sources", "load_tokenizer"),
 }

@@ -9,6 +9,7 @@ import typer
 
 from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption, ThreadsOption
 from fucina.cli.output import columns, print_lines
+from fucina.cli.quality import figure_lines
 from fucina.errors import InputError, format_bytes
 
 if TYPE_CHECKING:
@@ -23,6 +24,24 @@ def compile_command(
         Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")
     ] = None,
     quant: QuantOption = None,
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="BYTES", help="Measure which formats fit best in, say, 800MB."),
+    ] = None,
+    calibrate: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A text file that guides the rounding.")
+    ] = None,
+    imatrix: Annotated[
+        str | None, typer.Option(metavar="FILE", help="An importance matrix from llama.cpp.")
+    ] = None,
+    rules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--rule",
+            metavar="PATTERN=TYPE",
+            help="The format of matching tensors, as in 'blk.0.*=Q8_0'. The first to match holds.",
+        ),
+    ] = None,
     revision: RevisionOption = None,
     threads: ThreadsOption = None,
     dry_run: Annotated[
@@ -35,20 +54,22 @@ def compile_command(
 ) -> None:
     """Compile a model into one GGUF file, which llama.cpp runs too.
 
-    Example: fucina compile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --quant Q4_0
+    Example: fucina compile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --quant Q4_K_M
     """
     if output is None and not dry_run:
         raise InputError("Name the file to write, as in `-o model.gguf`, or add --dry-run.")
-    from fucina.llm.artifact import compile_artifact, inspect_model, preview_artifact
+    from fucina.llm.artifact import inspect_model
+    from fucina.llm.compiling import Recipe, compile_model, preview_model
     from fucina.llm.sources import at_revision
 
     source = str(at_revision(source, revision))
+    recipe = Recipe(quant, size, calibrate, imatrix, rules)
     if dry_run or output is None:
-        report = preview_artifact(source, quant)
+        report = preview_model(source, recipe, threads)
         lines = _tensor_lines(report)
     else:
-        report = inspect_model(compile_artifact(source, output, quant, threads=threads))
-        lines = []
+        report = inspect_model(compile_model(source, output, **vars(recipe), threads=threads))
+        lines = _calibration_lines(report)
     print_lines([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
 
 
@@ -69,7 +90,8 @@ def inspect_command(
     rows = [(key, _shortened(repr(value))) for key, value in report.metadata.items()]
     rows += [(f"SHA-256 of {name}", digest) for name, digest in report.source_digests.items()]
     problem = [f"fucina cannot run it. {report.problem}"] if report.problem else []
-    print_lines([*_tensor_lines(report), *columns(rows), "", _summary(report), *problem])
+    ending = [*_calibration_lines(report), _summary(report), *problem]
+    print_lines([*_tensor_lines(report), *columns(rows), "", *ending])
 
 
 def verify_command(
@@ -96,8 +118,25 @@ def verify_command(
 def _summary(report: "Report") -> str:
     return (
         f"{report.source}: {report.architecture}, {report.parameters:,} parameters, "
-        f"{report.quant}, {format_bytes(report.bytes)}"
+        f"{report.quant}, {format_bytes(report.bytes)} ({report.bytes:,} bytes)"
     )
+
+
+def _calibration_lines(report: "Report") -> list[str]:
+    found = report.calibration
+    if not found:
+        return []
+    lines = ["Rounded with an importance matrix."]
+    if "tokens" in found:
+        lines = [f"Calibrated on {found['tokens']} tokens."]
+    if "held_out_tokens" in found:
+        lines[0] += f" Beside its source, on {found['held_out_tokens']} tokens that were held out:"
+    lines += figure_lines(found)
+    unreached = found.get("unreached_experts")
+    if unreached and isinstance(unreached, dict):
+        lines.append("Experts that no token reached, rounded without calibration:")
+        lines += columns([(f"  {name}", str(count)) for name, count in unreached.items()])
+    return [*lines, ""]
 
 
 def _tensor_lines(report: "Report") -> list[str]:

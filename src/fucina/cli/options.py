@@ -18,7 +18,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 QuantOption = Annotated[
     str | None,
     typer.Option(
-        help="The format to compile a checkpoint to: F32, F16, BF16, Q8_0 or Q4_0.",
+        help="One of llama.cpp's presets to compile a checkpoint to, such as F16 or Q4_K_M.",
         show_default="Q8_0",
     ),
 ]

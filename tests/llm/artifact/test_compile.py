@@ -137,8 +137,8 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path, output):
 
 
 def test_names_that_cannot_be_written(checkpoint, output):
-    with pytest.raises(UnsupportedError, match="does not write Q4_K_M; it writes F32, F16"):
-        compile_artifact(checkpoint, output, "q4_k_m")
+    with pytest.raises(UnsupportedError, match="does not write IQ2_M; it writes F32, F16"):
+        compile_artifact(checkpoint, output, "iq2_m")
     with pytest.raises(InputError, match="'int4' is not a quantisation"):
         compile_artifact(checkpoint, output, "int4")
 

@@ -8,9 +8,9 @@ from hypothesis.extra.numpy import arrays
 from fucina.errors import NumericalError
 from fucina.llm.artifact import presets
 from fucina.llm.artifact.rounding import convert, decode
-from fucina.llm.formats import BF16, F16, F32, FORMATS, Q4_0, Q8_0
+from fucina.llm.formats import BF16, F16, F32, Q4_0, Q8_0
 
-WRITABLE = [FORMATS[name] for name in presets.WRITABLE]
+WRITABLE = [F32, F16, BF16, Q8_0, Q4_0]
 
 
 def ours(values, format):

@@ -3,7 +3,7 @@
 from fucina.llm.artifact.cache import discard_damaged, open_artifact
 from fucina.llm.artifact.compile import Blueprint, compile_artifact
 from fucina.llm.artifact.presets import quant_of
-from fucina.llm.artifact.report import Report, inspect_model, preview_artifact
+from fucina.llm.artifact.report import Report, describe_blueprint, inspect_model, preview_artifact
 from fucina.llm.artifact.verify import Verification, check_tensors, verify_artifact
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Verification",
     "check_tensors",
     "compile_artifact",
+    "describe_blueprint",
     "discard_damaged",
     "inspect_model",
     "open_artifact",

@@ -2,16 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fucina.device.host import usable_cores
 from fucina.errors import InputError, StorageError, format_bytes
 from fucina.llm.artifact import presets, record, stream
-from fucina.llm.artifact.plan import Choice, choose_formats
+from fucina.llm.artifact.plan import Choice, apply_rules, choose_formats
+from fucina.llm.artifact.rules import Rule
 from fucina.llm.artifact.verify import check_tensors
 from fucina.llm.families.tensors import Rows
 from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, write_gguf
@@ -32,16 +36,23 @@ from fucina.storage import require_disk
 
 _QUANTIZATION_VERSION = 2  # llama.cpp's number for today's block layouts
 _KEPT = "as in the source"
+_RECORD_BYTES = 200  # More than a tensor or a source file takes of an artifact's record.
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that is known of an artifact before any weight is read."""
+    """All that is known of an artifact before it is written."""
 
     source: Source
     quant: str
     choices: dict[str, Choice]
-    tensors: dict[str, TensorInfo]
+    known: stream.Knowledge = field(default_factory=stream.Knowledge)
+    calibration: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        shapes = self.source.graph.weights
+        return lay_out((name, shapes[name], choice.format) for name, choice in self.choices.items())
 
     def metadata(self, files: Mapping[str, str], digests: Mapping[str, str]) -> Metadata:
         """Return the artifact's keys, with the digests of source files and of tensors so far."""
@@ -56,9 +67,14 @@ class Blueprint:
             )
             for name, choice in self.choices.items()
         }
-        return record.recorded(values, self.tensors, record.Record(sources, entries))
+        stated = record.Record(sources, entries, self.calibration)
+        return record.recorded(values, self.tensors, stated)
 
     def size(self) -> int:
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
         return gguf_size(self.metadata({}, {}), self.tensors)
 
 
@@ -70,25 +86,27 @@ def compile_artifact(
     threads: int | None = None,
     revision: str | None = None,
 ) -> Path:
-    """Compile a hub id, a checkpoint's folder or a GGUF file to `output`, and return that path.
-
-    `quant` is F32, F16, BF16, Q8_0 or Q4_0. The default is Q8_0, except that a GGUF file which is
-    already quantised keeps its formats. Up to four `threads` round the weights; their number does
-    not change the result. `revision` is a hub model's branch, tag or commit.
-    """
-    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-        raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    path = _output_path(output)
-    location = locate(at_revision(source, revision))
+    """Compile a source to a preset as it stands, and return the output's path."""
+    path, location = output_path(output), locate(at_revision(source, revision))
+    require_threads(threads)
     blueprint = plan_artifact(location, quant)
-    if isinstance(location, Gguf):  # Else damage would get digests that vouch for it.
-        check_tensors(fetch_gguf(location))
-        blueprint = replace(blueprint, source=replace(blueprint.source, downloads=()))
+    check_source(location)
     write_artifact(blueprint, path, threads)
     return path
 
 
-def plan_artifact(location: Location, quant: str | None) -> Blueprint:
+def require_threads(threads: int | None) -> None:
+    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
+        raise InputError(f"threads must be a whole number of at least 1, not {threads!r}.")
+
+
+def check_source(location: Location) -> None:
+    """Refuse a damaged GGUF file, or the damage would get digests that vouch for it."""
+    if isinstance(location, Gguf):
+        check_tensors(fetch_gguf(location))
+
+
+def plan_artifact(location: Location, quant: str | None, rules: Sequence[Rule] = ()) -> Blueprint:
     """Choose each tensor's format. This downloads a hub model's small files, and no weights."""
     preset = presets.writable_preset(quant)
     source = open_source(location)
@@ -98,49 +116,53 @@ def plan_artifact(location: Location, quant: str | None) -> Blueprint:
         log.warning("%s has no tokenizer.json, so the model will take token ids only.", source.name)
     if packed and isinstance(location, Gguf):
         if quant is None:
-            return as_stored(source)
+            stored = as_stored(source)
+            return replace(stored, choices=apply_rules(source.graph, stored.choices, rules))
         log.info("The source is already quantised; its checkpoint would give a better model.")
     presets.announce_default(quant)
-    choices = choose_formats(source.graph, preset)
+    choices = choose_formats(source.graph, preset, _own_key_bytes(source))
     if not isinstance(location, Gguf) and preset != "F32":  # These have no finer original.
-        choices |= {name: Choice(source.tensors[name].format, _KEPT) for name in packed}
-    return _blueprint(source, preset, choices)
+        choices |= {name: Choice(source.tensors[name].format, _KEPT, fixed=True) for name in packed}
+    return Blueprint(source, preset, apply_rules(source.graph, choices, rules))
 
 
 def as_stored(source: Source) -> Blueprint:
     """Return the plan that changes no tensor."""
     choices = {name: Choice(source.tensors[name].format, _KEPT) for name in source.graph.weights}
-    return _blueprint(source, presets.quant_of(source.metadata, source.tensors), choices)
+    return Blueprint(source, presets.quant_of(source.metadata, source.tensors), choices)
 
 
-def _blueprint(source: Source, preset: str, choices: dict[str, Choice]) -> Blueprint:
-    shapes = source.graph.weights
-    tensors = lay_out((name, shapes[name], choice.format) for name, choice in choices.items())
-    return Blueprint(source, preset, choices, tensors)
+def _own_key_bytes(source: Source) -> int:
+    """Bound the bytes of the keys that an artifact has, and llama.cpp's conversion has not."""
+    tokenizer = str(source.metadata.get(keys.TOKENIZER_JSON, "")).encode()
+    return len(tokenizer) + _RECORD_BYTES * (len(source.tensors) + len(source.files) + 8)
 
 
 def write_artifact(blueprint: Blueprint, path: Path, threads: int | None = None) -> None:
     """Fetch what the source lacks, and write the artifact. Too little disk is refused first."""
     source, size = blueprint.source, blueprint.size()
-    try:
-        _require_room(source, path, size)
-    except OSError as error:
-        raise StorageError(f"Could not write {path}: {error.strerror}.") from error
-    if source.downloads:
-        total = sum(download.nbytes for download in source.downloads)
-        log.info("Downloading %s (%s).", source.name, format_bytes(total))
-    for download in source.downloads:
-        download.fetch()
+    require_room(source, path, size)
+    fetch_weights(source)
     log.info("Compiling %s to %s (%s).", source.name, blueprint.quant, format_bytes(size))
+    _write(blueprint, path, size, threads or usable_cores())
 
-    _write(blueprint, path, size, threads or os.cpu_count() or 1)
+
+def fetch_weights(source: Source) -> None:
+    missing = [download for download in source.downloads if not download.path.exists()]
+    if missing:
+        total = sum(download.nbytes for download in missing)
+        log.info("Downloading %s (%s).", source.name, format_bytes(total))
+    for download in missing:
+        download.fetch()
 
 
 def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
     files = blueprint.source.files
     digests: dict[str, str] = {}
     work = size + sum(file.stat().st_size for file in files.values())
-    chunks = stream.converted(blueprint.source, blueprint.tensors.values(), threads)
+    chunks = stream.converted(
+        blueprint.source, blueprint.tensors.values(), blueprint.known, threads
+    )
     with progress("Compiling", work) as advance, closing(chunks):
 
         def contents(tensor: TensorInfo) -> Iterator[Rows]:
@@ -160,12 +182,20 @@ def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
         write_gguf(path, blueprint.metadata({}, {}), blueprint.tensors, contents, amend)
 
 
-def _output_path(output: SourceName) -> Path:
+def output_path(output: SourceName) -> Path:
     if not isinstance(output, str | os.PathLike) or "\0" in os.fspath(output):
         raise InputError(f"{output!r} is not the name of a file.")
     if os.fspath(output).endswith(("/", os.sep)):
         raise InputError(f"{output} is a folder. Name a file, such as model.gguf.")
     return Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def require_room(source: Source, path: Path, size: int) -> None:
+    """Refuse an output that cannot be written, or has no room for `size` bytes and downloads."""
+    try:
+        _require_room(source, path, size)
+    except OSError as error:
+        raise StorageError(f"Could not write {path}: {error.strerror}.") from error
 
 
 def _require_room(source: Source, path: Path, size: int) -> None:
@@ -175,8 +205,8 @@ def _require_room(source: Source, path: Path, size: int) -> None:
         file.exists() and path.samefile(file) for file in source.files.values()
     ):
         raise InputError(f"{path} is the source of this compile. Choose another output.")
-    if source.downloads:
-        cache, fetched = source.downloads[0].path, sum(file.nbytes for file in source.downloads)
+    if missing := [download for download in source.downloads if not download.path.exists()]:
+        cache, fetched = missing[0].path, sum(file.nbytes for file in missing)
         require_disk(cache, fetched)
         if _disk(path) == _disk(cache):
             size += fetched

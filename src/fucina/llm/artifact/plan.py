@@ -1,41 +1,114 @@
 """The plan: a format for each tensor, and the reason for it. It reads no weights."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fucina.llm.compiler.graph import Embed, Experts, Graph, Linear
-from fucina.llm.formats import F16, F32, FORMATS, Q8_0, Format
+from fucina.llm.artifact.mixes import MIXES, ONE_BIT_LESS, SHORT_BLOCKS
+from fucina.llm.artifact.rules import Rule
+from fucina.llm.compiler.graph import Attention, Embed, Experts, Graph, Linear
+from fucina.llm.formats import F16, F32, Q8_0, Format
+from fucina.llm.gguf.layout import stored_bytes
+
+_LAYER = re.compile(r"blk\.([0-9]+)\.")
+_FEW_ROWS = 64
+_SHORTEST_BLOCK = 32
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A `fixed` format is not for measurements to change."""
+
     format: Format
     reason: str
+    fixed: bool = False
 
 
-def choose_formats(graph: Graph, preset: str) -> dict[str, Choice]:
-    """Return the choice for each tensor of a graph, in order of use."""
-    bulk = FORMATS[preset]
+def choose_formats(graph: Graph, preset: str, excess: int = 0) -> dict[str, Choice]:
+    """Return the choice for each tensor of a graph, in order of use.
+
+    If it can, a preset saves `excess` bytes on the matrices that it would give more bits.
+    """
+    mix, exact = MIXES[preset], _exact(graph)
     head = next(node for node in reversed(graph.nodes) if isinstance(node, Linear)).matrix.tensor
-    exact = {}
+    layers = 1 + max(map(_layer, graph.weights))
+    heads = [node.heads for node in graph.nodes if isinstance(node, Attention)]
+    sharing = heads[0].query // heads[0].kv if heads else 1
+    choices, promoted = {}, {}
+    for name, shape in graph.weights.items():
+        wanted = mix.format_of(name, layers, sharing)
+        if name in exact:
+            choices[name] = Choice(F32, exact[name], fixed=True)
+        elif name == head and mix.head != mix.bulk:
+            choices[name] = _fitted(shape, mix.head, "head: its errors go straight into the logits")
+        elif shape[-2] <= _FEW_ROWS < shape[-1] // 8 and bits(wanted) < bits(Q8_0):
+            choices[name] = _fitted(shape, Q8_0, "a few rows: each steers a whole head")
+        elif wanted == mix.bulk:
+            choices[name] = _fitted(shape, wanted, "the preset")
+        else:
+            choices[name] = _fitted(shape, wanted, "the preset gives it more bits")
+            promoted[name] = wanted
+    middle_first = sorted(promoted, key=lambda name: abs(2 * _layer(name) - layers))
+    lowered = {name: ONE_BIT_LESS[promoted[name]] for name in middle_first}
+    return choices | _savings(graph, choices, lowered, excess)
+
+
+def apply_rules(
+    graph: Graph, choices: Mapping[str, Choice], rules: Sequence[Rule]
+) -> dict[str, Choice]:
+    """The first rule that fits a matrix decides. Vectors and routers stay as they are."""
+    exact, ruled = _exact(graph), dict(choices)
+    matrices = [name for name in choices if name not in exact]
+    for rule in reversed(rules):
+        for name in rule.matches(matrices):
+            choice = _fitted(graph.weights[name], rule.format, "a rule")
+            ruled[name] = Choice(choice.format, choice.reason, fixed=True)
+    return ruled
+
+
+def bits(format: Format) -> float:
+    return 8 * format.block_bytes / format.block_size
+
+
+def _exact(graph: Graph) -> dict[str, str]:
+    """Return the tensors that stay in float32, each with the reason."""
+    exact = {
+        name: "vector: small, and felt everywhere"
+        for name, shape in graph.weights.items()
+        if len(shape) == 1 or name in graph.vectors
+    }
     for node in graph.nodes:
         if isinstance(node, Experts):
             exact[node.router.tensor] = "router: a small error picks other experts"
         elif isinstance(node, Embed) and node.index == "position":
             exact[node.table.tensor] = "position embeddings: one row is read for each token"
-
-    def choose(name: str, shape: tuple[int, ...]) -> Choice:
-        if len(shape) == 1 or name in graph.vectors:
-            return Choice(F32, "vector: small, and felt everywhere")
-        if name in exact:
-            return Choice(F32, exact[name])
-        if shape[-1] % bulk.block_size:
-            return Choice(F16, f"rows of {shape[-1]} do not divide by {bulk.block_size}")
-        if name == head and _bits(bulk) < _bits(Q8_0):
-            return Choice(Q8_0, "head: its errors go straight into the logits")
-        return Choice(bulk, "the preset")
-
-    return {name: choose(name, shape) for name, shape in graph.weights.items()}
+    return exact
 
 
-def _bits(format: Format) -> float:
-    return 8 * format.block_bytes / format.block_size
+def _fitted(shape: tuple[int, ...], format: Format, reason: str) -> Choice:
+    columns = shape[-1]
+    if columns % format.block_size == 0:
+        return Choice(format, reason, fixed=columns % _SHORTEST_BLOCK != 0)
+    if columns % _SHORTEST_BLOCK:
+        return Choice(F16, f"rows of {columns} do not divide by {_SHORTEST_BLOCK}", fixed=True)
+    return Choice(SHORT_BLOCKS[format], f"for {format}: rows of {columns} do not divide by 256")
+
+
+def _savings(
+    graph: Graph, choices: Mapping[str, Choice], lowered: Mapping[str, Format], excess: int
+) -> dict[str, Choice]:
+    """Return as many of the lowered formats as save `excess` bytes, or none if all do not."""
+    savings = {}
+    for name, format in lowered.items():
+        shape = graph.weights[name]
+        cheaper = _fitted(shape, format, "").format
+        saved = stored_bytes(shape, choices[name].format) - stored_bytes(shape, cheaper)
+        if excess > 0 and saved > 0:
+            savings[name] = Choice(cheaper, "the preset, less a bit that pays for our own keys")
+            excess -= saved
+    return savings if excess <= 0 else {}
+
+
+def _layer(name: str) -> int:
+    match = _LAYER.match(name)
+    return int(match[1]) if match else 0

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fucina.errors import InputError, UnsupportedError
+from fucina.llm.artifact.mixes import MIXES
 from fucina.llm.families import Tensor
 from fucina.llm.gguf import Metadata, TensorInfo
 from fucina.progress import log
 
 DEFAULT = "Q8_0"
-WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
+WRITABLE = tuple(MIXES)
 
 FILE_TYPE_KEY = "general.file_type"
 FILE_TYPES = {
@@ -52,7 +53,7 @@ _SHORT_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 def preset_name(quant: str) -> str:
     """Return the proper spelling of one of llama.cpp's names."""
-    name = str(quant).upper()
+    name = str(quant).strip().upper()
     name = _SHORT_NAMES.get(name, name)
     if name not in FILE_TYPES:
         raise InputError(f"{quant!r} is not a quantisation. Choose from {', '.join(WRITABLE)}.")
@@ -74,6 +75,11 @@ def writable_preset(quant: str | None) -> str:
     return name
 
 
+def names_a_size(preset: str) -> bool:
+    """Whether a preset is a small, medium or large mix, and not the name of one format."""
+    return preset.endswith(("_S", "_M", "_L"))
+
+
 def quant_of(metadata: Metadata, tensors: Mapping[str, TensorInfo | Tensor]) -> str:
     """Return the preset that a model declares, or else the format of most of its rows."""
     declared = metadata.get(FILE_TYPE_KEY)
@@ -83,5 +89,8 @@ def quant_of(metadata: Metadata, tensors: Mapping[str, TensorInfo | Tensor]) -> 
     rows: Counter[str] = Counter()
     for tensor in tensors.values():
         rows[tensor.format.name] += tensor.rows
-    commonest = max(rows, key=rows.__getitem__, default="none")
-    return _SHORT_NAMES.get(commonest, commonest)
+    return preset_of_format(max(rows, key=rows.__getitem__, default="none"))
+
+
+def preset_of_format(name: str) -> str:
+    return _SHORT_NAMES.get(name, name)

@@ -1,20 +1,25 @@
 """The `fucina.*` keys of an artifact: its sources, its plan and its digests (all SHA-256)."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, encode_header, lay_out
+from fucina.progress import log
 
 FORMAT_VERSION = 1
 NO_DIGEST = "0" * 64
 """Keeps a digest's place in the header, which is written before the tensors."""
+UNREACHED = "unreached_experts"
+"""Among the keys of a calibration: for each tensor, how many of its experts no token reached."""
 
+_NAMED_EXPERTS = 12
 _PREFIX = "fucina.artifact."
 _VERSION = f"{_PREFIX}version"
 _HEADER_DIGEST = f"{_PREFIX}header_digest"
+_CALIBRATION = f"{_PREFIX}calibration."
 _SOURCE_KEYS = [f"{_PREFIX}source.{column}" for column in ("files", "digests")]
 _TENSOR_KEYS = [
     f"{_PREFIX}tensor.{column}" for column in ("names", "formats", "reasons", "digests")
@@ -32,6 +37,8 @@ class Entry:
 class Record:
     sources: dict[str, str]
     tensors: dict[str, Entry]
+    calibration: Mapping[str, Any] = field(default_factory=dict)
+    """What guided the rounding, and what was measured after it."""
 
 
 def recorded(metadata: Metadata, tensors: Mapping[str, TensorInfo], record: Record) -> Metadata:
@@ -40,7 +47,20 @@ def recorded(metadata: Metadata, tensors: Mapping[str, TensorInfo], record: Reco
     keys = without_record(metadata) | {_VERSION: FORMAT_VERSION}
     keys |= zip(_SOURCE_KEYS, zip(*record.sources.items(), strict=True), strict=True)
     keys |= zip(_TENSOR_KEYS, zip(*rows, strict=True), strict=True)
+    keys |= {_CALIBRATION + name: value for name, value in record.calibration.items()}
     return keys | {_HEADER_DIGEST: _header_digest(keys, tensors)}
+
+
+def report_unreached(tensor: str, missed: Sequence[int], experts: int) -> int:
+    """Warn of a tensor's experts that no token reached, and return how many they are."""
+    if not missed or experts == 1:
+        return 0
+    named = ", ".join(map(str, missed[:_NAMED_EXPERTS])) + ", ..." * (len(missed) > _NAMED_EXPERTS)
+    log.warning(
+        "%s: the text never reached %d of %d experts (%s). They are rounded without calibration.",
+        *(tensor, len(missed), experts, named),
+    )
+    return len(missed)
 
 
 def without_record(metadata: Metadata) -> dict[str, Any]:
@@ -64,7 +84,13 @@ def read_record(file: GgufFile) -> Record | None:
     if not any(key.startswith(_PREFIX) for key in file.metadata):
         return None
     sources, tensors = _table(file, _SOURCE_KEYS), _table(file, _TENSOR_KEYS)
-    return Record({row[0]: row[1] for row in sources}, {row[0]: Entry(*row[1:]) for row in tensors})
+    calibration = {
+        key.removeprefix(_CALIBRATION): value
+        for key, value in file.typed_metadata().items()
+        if key.startswith(_CALIBRATION)
+    }
+    entries = {row[0]: Entry(*row[1:]) for row in tensors}
+    return Record({row[0]: row[1] for row in sources}, entries, calibration)
 
 
 def is_inherited(file: GgufFile, record: Record) -> bool:

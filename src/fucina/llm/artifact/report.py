@@ -9,7 +9,7 @@ import numpy as np
 
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.artifact import presets, record
-from fucina.llm.artifact.compile import plan_artifact
+from fucina.llm.artifact.compile import Blueprint, plan_artifact
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, lay_out
 from fucina.llm.sources import Gguf, SourceName, gguf_header, locate, open_source
@@ -40,6 +40,7 @@ class Report:
     source_digests: dict[str, str]
     metadata: dict[str, Any]
     tensors: list[TensorReport]
+    calibration: dict[str, Any] | None = None
 
 
 def inspect_model(model: SourceName) -> Report:
@@ -56,23 +57,34 @@ def inspect_model(model: SourceName) -> Report:
 
 def preview_artifact(source: SourceName, quant: str | None = None) -> Report:
     """Describe the artifact that `compile_artifact` would write."""
-    plan = plan_artifact(locate(source), quant)
+    return describe_blueprint(plan_artifact(locate(source), quant))
+
+
+def describe_blueprint(plan: Blueprint) -> Report:
     reasons = {name: choice.reason for name, choice in plan.choices.items()}
     return _report(plan.source.name, plan.metadata({}, {}), plan.tensors, plan.size(), reasons)
 
 
 def _inspect_file(file: GgufFile) -> Report:
-    reasons, digests, problem = {}, {}, None
+    reasons, digests, problem, calibration = {}, {}, None, None
     try:
         stated = record.read_record(file)
         if stated is not None and not record.is_inherited(file, stated):
             reasons = {name: entry.reason for name, entry in stated.tensors.items()}
-            digests = stated.sources
+            digests, calibration = stated.sources, _calibration(stated)
         build_graph(file.metadata, file.tensors, "The file")
     except (FormatError, UnsupportedError) as error:
         problem = str(error)
     report = _report(str(file.path), file.typed_metadata(), file.tensors, file.stamp[0], reasons)
-    return replace(report, problem=problem, source_digests=digests)
+    return replace(report, problem=problem, source_digests=digests, calibration=calibration)
+
+
+def _calibration(stated: record.Record) -> dict[str, Any] | None:
+    shown = {name: _brief(value) for name, value in stated.calibration.items()}
+    if isinstance(counts := stated.calibration.get(record.UNREACHED), np.ndarray):
+        pairs = zip(stated.tensors, counts.tolist(), strict=False)
+        shown[record.UNREACHED] = {name: count for name, count in pairs if count}
+    return shown or None
 
 
 def _report(

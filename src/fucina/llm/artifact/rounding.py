@@ -26,12 +26,28 @@ def convert(rows: Rows, stored: Format, wanted: Format, label: str) -> Rows:
     if stored == wanted:
         return rows
     encode, overflow = _ENCODERS[wanted]
+    _require_range(peak, overflow, wanted, label)
+    return encode(values).view(np.uint8).reshape(len(rows), -1)
+
+
+def searchable(rows: Rows, stored: Format, wanted: Format, label: str) -> Floats:
+    """Return `rows` as float32, once it is sure that the scales of `wanted` can hold them."""
+    values = decode(rows, stored)
+    _require_range(finite_peak(values, label), _F16_OVERFLOW, wanted, label)
+    return values
+
+
+def has_reference(format: Format) -> bool:
+    """Whether `convert` writes a format. The quantiser's search writes the others."""
+    return format in _ENCODERS
+
+
+def _require_range(peak: float, overflow: float, wanted: Format, label: str) -> None:
     if peak >= overflow:
         raise NumericalError(
             f"{label} holds {peak:.4g}, which is too large for {wanted}. "
             f"Compile to {'BF16' if peak < _BF16_OVERFLOW else 'F32'} instead."
         )
-    return encode(values).view(np.uint8).reshape(len(rows), -1)
 
 
 def finite_peak(values: Floats, label: str) -> float:
@@ -49,9 +65,7 @@ def decode(rows: Rows, format: Format) -> Floats:
     if format == F16:
         return rows.view(np.float16).astype(np.float32)
     if format == BF16:
-        widened = rows.view(np.uint16).astype(np.uint32)
-        widened <<= 16
-        return widened.view(np.float32)
+        return np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     from gguf import GGMLQuantizationType, dequantize
 
     with np.errstate(all="ignore"):  # A damaged scale gives NaN, which the caller reports.

@@ -14,30 +14,14 @@ from fucina.device.cpu import CpuDevice
 from fucina.llm.formats import Format
 from fucina.llm.kernels.blocks import CODINGS, Fields
 from fucina.llm.quantiser import contracts, searches
+from fucina.llm.quantiser.guide import Guide
 from fucina.llm.quantiser.packing import join_blocks
 
-_GRAM_DEPTH, _FACTOR_DEPTH = 192, 96
+GRAM_DEPTH, FACTOR_DEPTH = 192, 96
 _FOLDER = Path(__file__).parent
-GRAM = Kernel(contracts.GRAM, _FOLDER / "gram.c", {"DEPTH": _GRAM_DEPTH})
-FACTOR = Kernel(contracts.FACTOR, _FOLDER / "factor.c", {"DEPTH": _FACTOR_DEPTH})
-
-Allocate = Callable[[Shape, DTypeLike], Buffer]
-
-
-@dataclass(frozen=True)
-class Guide:
-    """What is known of a matrix's inputs, and how hard to search.
-
-    `importance` weighs each column's squared error. With a `triangle`, from `Quantiser.factor`,
-    errors are fed back, and both go by `order`. `emphasis` makes large weights count for more.
-    """
-
-    importance: Array | None = None
-    order: Array | None = None
-    triangle: Array | None = None
-    emphasis: float = 0.0
-    trials: int = 16
-    probes: int = 0
+_WIDE = {"MAX_LANES": 16}
+GRAM = Kernel(contracts.GRAM, _FOLDER / "gram.c", {**_WIDE, "DEPTH": GRAM_DEPTH})
+FACTOR = Kernel(contracts.FACTOR, _FOLDER / "factor.c", {**_WIDE, "DEPTH": FACTOR_DEPTH})
 
 
 @dataclass(frozen=True)
@@ -51,18 +35,6 @@ class Rounded:
     def rows(self) -> Array:
         """Return the bytes that GGUF stores, as `[rows, row bytes]`."""
         return join_blocks(self.format, self.fields)
-
-    def values(self) -> Array:
-        coding, fields = CODINGS[self.format.name], self.fields
-        codes = fields.codes.reshape(*fields.scales.shape, -1, coding.group)
-        if coding.levels:
-            values = np.array(coding.levels, np.float32)[codes]
-        else:
-            values = np.subtract(codes, coding.zero, dtype=np.float32)
-        values *= _by_group(fields.scales, fields.group_scales)
-        if fields.minimums is not None:
-            values += _by_group(fields.minimums, fields.group_minimums)
-        return values.reshape(len(values), -1)
 
 
 @dataclass
@@ -85,7 +57,7 @@ class Quantiser:
 
         Each row is multiplied by its factor first.
         """
-        strips = self._scratch((inputs.shape[1], _GRAM_DEPTH))
+        strips = self._scratch((inputs.shape[1], GRAM_DEPTH))
         arrays = {"factors": lend(factors), "spans": lend(spans), "matrices": lend(matrices)}
         self.device.run(GRAM.bind(inputs=inputs, strips=strips, **arrays))
 
@@ -97,7 +69,7 @@ class Quantiser:
         result = np.empty_like(matrix)
         arrays = {"matrix": matrix, "diagonal": diagonal, "order": order, "result": result}
         buffers = {name: lend(array) for name, array in arrays.items()}
-        self.device.run(FACTOR.bind(strips=self._scratch((len(order), _FACTOR_DEPTH)), **buffers))
+        self.device.run(FACTOR.bind(strips=self._scratch((len(order), FACTOR_DEPTH)), **buffers))
         return result
 
     def _scratch(self, shape: Shape) -> Buffer:
@@ -109,7 +81,7 @@ class Quantiser:
 
 @cache
 def quantise_kernel(format: Format, feedback: bool) -> Kernel:
-    constants = searches.constants(format) | {"FEEDBACK": feedback}
+    constants = {**_WIDE, **searches.constants(format), "FEEDBACK": feedback}
     return Kernel(contracts.QUANTISE, _FOLDER / "quantise.c", constants)
 
 
@@ -170,8 +142,3 @@ def lend(array: Array) -> Buffer:
     if not array.flags.c_contiguous:
         raise ValueError("only a dense array can be lent")
     return Buffer(_Lent(array), 0, array.shape, array.dtype)
-
-
-def _by_group(halves: Array, factors: Array | None) -> Array:
-    widened = halves.astype(np.float32)[..., None]
-    return (widened if factors is None else widened * factors)[..., None]

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-enum { STRIP = 32, TILE_ROWS = 4, TILE_VECTORS = 2 };
+enum { STRIP = 32, TILE_ROWS = LANES == 16 ? 8 : 4, TILE_VECTORS = 2 };
 
 // `out[i][j] += sign * sum over k < depth of left[i][k] * right[k][j]`, for j < STRIP.
 typedef struct {

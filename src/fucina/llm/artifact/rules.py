@@ -1,0 +1,53 @@
+"""A user's rules, `PATTERN=TYPE`, which overrule every other choice of format."""
+
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from fucina.errors import InputError
+from fucina.llm.formats import BF16, F16, F32, Format
+from fucina.llm.quantiser import SEARCHED
+
+Rules = str | Iterable[str] | Mapping[str, str]
+_TYPES = {format.name: format for format in (F32, F16, BF16, *SEARCHED)}
+_LONGEST_PATTERN = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str
+    format: Format
+
+    def matches(self, names: Collection[str]) -> list[str]:
+        """Return the names that the pattern spells in full, or else those that hold it."""
+        for pattern in (self.pattern, f"{self.pattern}.weight", f"*{self.pattern}*"):
+            if found := [name for name in names if fnmatchcase(name, pattern)]:
+                return found
+        raise InputError(
+            f"The rule {self.pattern!r} fits none of the matrices that can be quantised, such as "
+            f"{', '.join(list(names)[:3])}. A pattern is part of a name, with *, ? and [0-9] as "
+            "wildcards; --dry-run lists the names."
+        )
+
+
+def parse_rules(rules: Rules | None) -> tuple[Rule, ...]:
+    if isinstance(rules, Mapping):
+        rules = [f"{pattern}={name}" for pattern, name in rules.items()]
+    if rules is None or isinstance(rules, str) or not isinstance(rules, Iterable):
+        return () if rules is None else (_parse(rules),)
+    return tuple(map(_parse, rules))
+
+
+def _parse(rule: object) -> Rule:
+    pattern, _, name = (part.strip() for part in str(rule).rpartition("="))
+    if not isinstance(rule, str) or not 0 < len(pattern) <= _LONGEST_PATTERN:
+        raise InputError(
+            f"A rule is PATTERN=TYPE, such as 'blk.0.*=Q8_0', with a pattern of at most "
+            f"{_LONGEST_PATTERN} characters, not {reprlib.repr(rule)}."
+        )
+    if name.upper() not in _TYPES:
+        raise InputError(
+            f"{reprlib.repr(name)} is not the type of a tensor. Choose from {', '.join(_TYPES)}."
+        )
+    return Rule(pattern, _TYPES[name.upper()])

@@ -1,0 +1,1 @@
+"""Runs a model on a text, a part at a time, to choose its formats and to guide their rounding."""
