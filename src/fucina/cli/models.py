@@ -1,0 +1,154 @@
+"""`fucina models`: short names for models, and the disk that they take."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption
+from fucina.cli.output import columns, print_lines
+from fucina.errors import FucinaError, UnsupportedError, format_bytes
+from fucina.progress import log
+
+app = typer.Typer(no_args_is_help=True, help="Give models short names, and manage the caches.")
+
+NameArgument = Annotated[str, typer.Argument(help="The model's short name.", show_default=False)]
+
+
+@app.command("add")
+def add_command(
+    name: NameArgument,
+    model: ModelArgument,
+    quant: QuantOption = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Reuse a name that is taken.")] = False,
+) -> None:
+    """Register a name for a model, after checking that it can run. No weights are downloaded.
+
+    Example: fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct --quant Q4_0
+    """
+    from fucina.llm.artifact import inspect_model, open_artifact, preview_artifact
+    from fucina.llm.sources import GgufPath, locate, registry
+    from fucina.llm.sources.location import lasting_name
+
+    registry.check_new_name(name, replace)
+    known = registry.find(model) or registry.Entry(lasting_name(model))
+    quant = quant or known.quant
+    if problem := inspect_model(model).problem:
+        raise UnsupportedError(problem)
+    if isinstance(locate(model), GgufPath):
+        open_artifact(model, quant)
+    elif quant is not None:
+        quant = preview_artifact(model, quant).quant
+    registry.register(name, registry.Entry(known.source, quant), replace)
+    log.info("%s now stands for %s.", name, known.source)
+
+
+@app.command("list")
+def list_command(as_json: JsonOption = False) -> None:
+    """List the registered models.
+
+    Example: fucina models list
+    """
+    from fucina.llm.sources import registry
+
+    models = [_summary(name) for name in registry.entries()]
+    if as_json:
+        print_lines([json.dumps(models)])
+    elif models:
+        rows = [
+            (m["name"], m["source"], m["quant"] or "", format_bytes(m["cached_bytes"]))
+            for m in models
+        ]
+        print_lines(columns([("Name", "Source", "Quant", "Cached"), *rows]))
+    else:
+        log.info("No model is registered. `fucina models add NAME MODEL` registers one.")
+
+
+@app.command("show")
+def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
+    """Show what a name stands for, and its files in the caches.
+
+    Example: fucina models show smol
+    """
+    from fucina.llm.artifact import inspect_model
+    from fucina.llm.runtime.disk import files_of
+
+    model = _summary(name)
+    try:
+        report = inspect_model(name)
+        model |= {key: getattr(report, key) for key in ("architecture", "parameters", "problem")}
+    except FucinaError as error:
+        model |= {"architecture": None, "parameters": None, "problem": str(error)}
+    files = [str(path) for path in files_of(name)]
+    if as_json:
+        print_lines([json.dumps(model | {"files": files})])
+        return
+    model["cached"] = format_bytes(model.pop("cached_bytes"))
+    rows = [(key, f"{v:,}" if isinstance(v, int) else v) for key, v in model.items() if v]
+    print_lines(columns(rows + [("file", path) for path in files]))
+
+
+@app.command("remove")
+def remove_command(name: NameArgument) -> None:
+    """Forget a name. No file is deleted.
+
+    Example: fucina models remove smol
+    """
+    from fucina.llm.sources import registry
+
+    registry.unregister(name)
+    log.info("%s is forgotten. `fucina models prune` frees what was cached for it.", name)
+
+
+@app.command("disk")
+def disk_command(as_json: JsonOption = False) -> None:
+    """Show how much each cache holds. The hub's downloads are in its own: see `hf cache ls`.
+
+    Example: fucina models disk
+    """
+    from fucina.llm.runtime.disk import CACHES, cached_files, size_of
+    from fucina.storage import cache_dir
+
+    sizes = {cache: size_of(cached_files(cache)) for cache in CACHES}
+    if as_json:
+        caches = {name: {"bytes": n, "folder": str(cache_dir(name))} for name, n in sizes.items()}
+        print_lines([json.dumps(caches)])
+        return
+    rows = [(name, format_bytes(size), str(cache_dir(name))) for name, size in sizes.items()]
+    print_lines(columns([*rows, ("total", format_bytes(sum(sizes.values())), "")]))
+
+
+@app.command("prune")
+def prune_command(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Empty the caches, compiled kernels too.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete the cached files that no registered model or saved session uses.
+
+    They are made again when they are needed. Your own files and the hub's cache are never touched.
+
+    Example: fucina models prune --dry-run
+    """
+    from fucina.llm.runtime.disk import prunable, prune, size_of
+
+    paths = prunable(everything)
+    size, names = size_of(paths), [str(path) for path in paths]
+    if not dry_run:
+        prune(paths)
+    if as_json:
+        print_lines([json.dumps({"bytes": size, "files": names, "deleted": not dry_run})])
+    elif dry_run:
+        print_lines([*names, f"Would free {format_bytes(size)}."])
+    else:
+        print_lines([f"Freed {format_bytes(size)}."])
+
+
+def _summary(name: str) -> dict[str, Any]:
+    from fucina.llm.runtime.disk import files_of, size_of
+    from fucina.llm.sources import registry
+
+    return {"name": name, **asdict(registry.require(name)), "cached_bytes": size_of(files_of(name))}
