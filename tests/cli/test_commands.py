@@ -19,32 +19,6 @@ from tests.llm.ggufs import rewrite
 SHORT = ("--max-tokens", 12, "--device", "cpu")
 
 
-@pytest.fixture(scope="module")
-def artifact(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    tiny_checkpoint("llama", folder)
-    return fucina.compile(folder, folder / "tiny.gguf")
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Give a function that returns a command's exit status or error, its stdout and its stderr."""
-    for attribute in ("handlers", "propagate"):
-        monkeypatch.setattr(log, attribute, getattr(log, attribute))
-    level = log.level
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["fucina", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    yield run
-    log.setLevel(level)
-
-
 def expected(artifact, prompt, **options):
     with fucina.load(artifact, "cpu") as model:
         return model.generate(prompt, max_tokens=12, **options)

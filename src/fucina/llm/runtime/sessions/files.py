@@ -131,6 +131,13 @@ def write_session(name: str, model: str, conversation: Conversation, over: str |
     return saved
 
 
+def share_state(name: str, fork: str) -> None:
+    """Let a fork use a session's cached state. That file is never edited, so a link will do."""
+    with suppress(OSError):
+        state_path(fork).unlink(missing_ok=True)
+        state_path(fork).hardlink_to(state_path(name))
+
+
 def remove_session(name: str) -> bool:
     """Delete a saved session, and tell whether there was one."""
     path = session_path(name)
