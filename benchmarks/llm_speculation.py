@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 import fucina
 
-CODE = '''def summarise(orders, minimum_total):
+CODE = """def summarise(orders, minimum_total):
     totals = {}
     for order in orders:
         if order.cancelled or order.total < minimum_total:
@@ -22,7 +22,7 @@ CODE = '''def summarise(orders, minimum_total):
     ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
     lines = [f"{rank}. {name}: {total:.2f}" for rank, (name, total) in enumerate(ranked, 1)]
     return "\\n".join(lines)
-'''
+"""
 NOTICE = """The village libary opens at nine on weekdays and at ten on Saturdays. Members may borrow \
 up to six books for three weeks, and may renew them twice unless another reader is waiting. The \
 reading room on the first floor keeps local newspapers back to 1921, and maps of the old mill and \

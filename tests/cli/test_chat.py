@@ -130,7 +130,9 @@ def shown(events, height, monkeypatch):
     monkeypatch.setattr("fucina.cli.chat.markdown.time.monotonic", lambda: 0)
     monkeypatch.setattr("fucina.cli.chat.markdown._FRAME_SECONDS", 0)
     out = io.StringIO()
-    console = Console(file=out, force_terminal=True, force_interactive=True, width=70, height=height)
+    console = Console(
+        file=out, force_terminal=True, force_interactive=True, width=70, height=height
+    )
     with MarkdownView(console) as view:
         for event in events:
             view.show([event])
@@ -145,7 +147,10 @@ def test_markdown_ends_up_the_same_in_any_pieces_and_keeps_its_text(monkeypatch)
     whole = shown([Reasoning("Hmm."), Text(REPLY)], 60, monkeypatch)
     assert shown([Reasoning("Hmm."), *map(Text, REPLY)], 5, monkeypatch) == whole
     assert whole[:2] == ["Hmm.", "Title"]
-    assert whole[2:4] == ["Use bold, a <div> and a link (https://example.org).", r"Second line \x1b[2J"]
+    assert whole[2:4] == [
+        "Use bold, a <div> and a link (https://example.org).",
+        r"Second line \x1b[2J",
+    ]
     assert not any("```" in line for line in whole)
 
 

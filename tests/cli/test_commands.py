@@ -1,6 +1,5 @@
 """The installed command, as a user meets it: streams, exit statuses and messages."""
 
-import io
 import json
 import subprocess
 import sys
@@ -8,12 +7,9 @@ import sys
 import pytest
 
 import fucina
-from fucina.cli import main
 from fucina.cli.output import printable
 from fucina.device.cuda import nvidia_gpu_present
 from fucina.llm.bench import shapes
-from fucina.progress import log
-from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.ggufs import rewrite
 
 SHORT = ("--max-tokens", 12, "--device", "cpu")

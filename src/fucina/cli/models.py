@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fucina.cli.options import JsonOption, ModelArgument, QuantOption
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption
 from fucina.cli.output import columns, print_lines
-from fucina.errors import FucinaError, UnsupportedError, format_bytes
+from fucina.errors import FucinaError, InputError, UnsupportedError, format_bytes
 from fucina.progress import log
 
 app = typer.Typer(no_args_is_help=True, help="Give models short names, and manage the caches.")
@@ -21,25 +21,28 @@ def add_command(
     name: NameArgument,
     model: ModelArgument,
     quant: QuantOption = None,
+    revision: RevisionOption = None,
     replace: Annotated[bool, typer.Option("--replace", help="Reuse a name that is taken.")] = False,
 ) -> None:
     """Register a name for a model, after checking that it can run. No weights are downloaded.
 
     Example: fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct --quant Q4_0
     """
-    from fucina.llm.artifact import inspect_model, open_artifact, preview_artifact
-    from fucina.llm.sources import GgufPath, locate, registry
+    from fucina.llm.artifact import inspect_model, presets, preview_artifact
+    from fucina.llm.sources import Gguf, at_revision, locate, registry
     from fucina.llm.sources.location import lasting_name
 
     registry.check_new_name(name, replace)
+    model = str(at_revision(model, revision))
     known = registry.find(model) or registry.Entry(lasting_name(model))
     quant = quant or known.quant
-    if problem := inspect_model(model).problem:
-        raise UnsupportedError(problem)
-    if isinstance(locate(model), GgufPath):
-        open_artifact(model, quant)
-    elif quant is not None:
+    report = inspect_model(model)
+    if report.problem:
+        raise UnsupportedError(report.problem)
+    if quant is not None and not isinstance(locate(model), Gguf):
         quant = preview_artifact(model, quant).quant
+    elif quant is not None and presets.preset_name(quant) != report.quant:
+        raise InputError(f"{model} is {report.quant}, and a GGUF file runs as it is.")
     registry.register(name, registry.Entry(known.source, quant), replace)
     log.info("%s now stands for %s.", name, known.source)
 

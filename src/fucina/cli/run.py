@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fucina.cli import replies
 from fucina.cli.options import (
     DeterministicOption,
     DeviceOption,
@@ -35,35 +36,25 @@ def run_command(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
     ] = False,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(help="The longest reply.", show_default="the rest of the context")
-    ] = None,
+    system: replies.SystemOption = None,
+    max_tokens: replies.MaxTokensOption = None,
     stop: Annotated[
         list[str] | None, typer.Option(help="End the reply before this text. May be repeated.")
     ] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
-    min_p: Annotated[
-        float | None, typer.Option(help="Drop tokens under this share of the likeliest's chance.")
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None, typer.Option(help="Weaken the tokens seen so far; 1 is off.")
-    ] = None,
-    presence_penalty: Annotated[
-        float | None, typer.Option(help="Subtract this from each token in the reply.")
-    ] = None,
-    frequency_penalty: Annotated[
-        float | None, typer.Option(help="Subtract this for each time a token is in the reply.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
+    temperature: replies.TemperatureOption = None,
+    top_k: replies.TopKOption = None,
+    top_p: replies.TopPOption = None,
+    min_p: replies.MinPOption = None,
+    repetition_penalty: replies.RepetitionPenaltyOption = None,
+    presence_penalty: replies.PresencePenaltyOption = None,
+    frequency_penalty: replies.FrequencyPenaltyOption = None,
+    seed: replies.SeedOption = None,
     revision: RevisionOption = None,
     quant: QuantOption = None,
     kv: KvOption = "f16",
-    context: Annotated[
-        int | None, typer.Option(help="The most tokens.", show_default="the most that fit")
-    ] = None,
+    context: replies.ContextOption = None,
+    draft: replies.DraftOption = None,
+    lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
@@ -85,6 +76,8 @@ def run_command(
         threads=threads,
         context=context,
         deterministic=deterministic,
+        draft=draft,
+        lookup=lookup,
     ) as loaded:
         stream = loaded.stream(
             _frame(loaded, text, system, raw),
@@ -133,12 +126,6 @@ def _frame(model: "Model", text: str, system: str | None, raw: bool) -> "Prompt"
 
 
 def _report(reply: "Generation", context: int) -> None:
-    prompt, generated = f"Prompt: {reply.prompt_tokens:,} tokens", len(reply.token_ids)
-    if reply.prompt_seconds:
-        prompt += f", {reply.prompt_tokens / reply.prompt_seconds:,.0f} tokens/s"
-    rate = (
-        f", {reply.decode_steps / reply.decode_seconds:,.1f} tokens/s" if reply.decode_steps else ""
-    )
-    log.info("%s; reply: %s tokens%s", prompt, f"{generated:,}", rate)
-    if reply.finish_reason == "length" and reply.prompt_tokens + generated == context:
+    log.info("%s", replies.describe_speed(reply))
+    if reply.finish_reason == "length" and reply.prompt_tokens + len(reply.token_ids) == context:
         log.warning("The reply ends here because the context of %s tokens is full.", f"{context:,}")

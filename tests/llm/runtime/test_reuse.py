@@ -59,3 +59,13 @@ def test_a_session_forks_rewinds_and_is_restored_from_its_state(load, tmp_path, 
             replies.append([cold.session("c").send(text) for text in (LONG, "More")][-1])
     assert len({tuple(reply.token_ids) for reply in replies}) == 1
     assert min(reply.cached_tokens for reply in replies) >= 32
+
+
+def test_state_saved_under_short_rotary_factors_is_not_used_under_long_ones(tmp_path):
+    tiny_checkpoint("phi3", tmp_path)
+    path = fucina.compile(tmp_path, tmp_path / "tiny.gguf", quant="F16")
+    identities = []
+    for context in (8, 16, None):
+        with fucina.load(path, "cpu", threads=1, context=context) as model:
+            identities.append(model._runtime.identity)
+    assert identities[0] == identities[1] != identities[2]

@@ -4,32 +4,42 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli import options as o
+from fucina.cli import replies
+from fucina.cli.options import (
+    DeterministicOption,
+    DeviceOption,
+    KvOption,
+    ModelArgument,
+    QuantOption,
+    RevisionOption,
+    ThreadsOption,
+)
 
 
 def chat_command(
-    model: o.ModelArgument,
+    model: ModelArgument,
     session: Annotated[
         str | None, typer.Option(help="Continue or start this session, and save it at each turn.")
     ] = None,
-    system: o.SystemOption = None,
-    max_tokens: o.MaxTokensOption = None,
-    temperature: o.TemperatureOption = None,
-    top_k: o.TopKOption = None,
-    top_p: o.TopPOption = None,
-    min_p: o.MinPOption = None,
-    repetition_penalty: o.RepetitionPenaltyOption = None,
-    presence_penalty: o.PresencePenaltyOption = None,
-    frequency_penalty: o.FrequencyPenaltyOption = None,
-    seed: o.SeedOption = None,
-    quant: o.QuantOption = None,
-    kv: o.KvOption = "f16",
-    context: o.ContextOption = None,
-    draft: o.DraftOption = None,
-    lookup: o.LookupOption = False,
-    deterministic: o.DeterministicOption = False,
-    device: o.DeviceOption = "auto",
-    threads: o.ThreadsOption = None,
+    system: replies.SystemOption = None,
+    max_tokens: replies.MaxTokensOption = None,
+    temperature: replies.TemperatureOption = None,
+    top_k: replies.TopKOption = None,
+    top_p: replies.TopPOption = None,
+    min_p: replies.MinPOption = None,
+    repetition_penalty: replies.RepetitionPenaltyOption = None,
+    presence_penalty: replies.PresencePenaltyOption = None,
+    frequency_penalty: replies.FrequencyPenaltyOption = None,
+    seed: replies.SeedOption = None,
+    revision: RevisionOption = None,
+    quant: QuantOption = None,
+    kv: KvOption = "f16",
+    context: replies.ContextOption = None,
+    draft: replies.DraftOption = None,
+    lookup: replies.LookupOption = False,
+    deterministic: DeterministicOption = False,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
 ) -> None:
     """Talk with a model. Type /help there for its commands.
 
@@ -42,6 +52,7 @@ def chat_command(
     from fucina.llm.runtime.loading import LoadSettings, open_runtime
     from fucina.llm.runtime.requests import Options
     from fucina.llm.runtime.sessions.files import checked_name
+    from fucina.llm.sources import at_revision
 
     name = None if session is None else checked_name(session)
     options = Options(
@@ -65,5 +76,5 @@ def chat_command(
         draft=draft,
         lookup=lookup,
     )
-    with closing(open_runtime(model, settings)) as runtime:
+    with closing(open_runtime(at_revision(model, revision), settings)) as runtime:
         Dialogue(runtime, name, open_terminal()).run(system, options)

@@ -7,7 +7,7 @@ from typing import cast
 
 from fucina.cli.chat.terminal import Terminal
 from fucina.cli.output import columns
-from fucina.cli.speeds import describe_speed
+from fucina.cli.replies import describe_speed
 from fucina.errors import DeviceError, FucinaError, InputError, UnsupportedError, format_bytes
 from fucina.llm.runtime.generation import Generation
 from fucina.llm.runtime.requests import Options

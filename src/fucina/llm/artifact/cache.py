@@ -57,6 +57,13 @@ def open_artifact(
     return _checked(read_gguf(path))
 
 
+def cached_artifacts(location: HubId | Folder) -> list[Path]:
+    """Return what a checkpoint, as it now is, has been compiled to."""
+    model, state = _cache_names(location)
+    paths = sorted(cache_dir("artifacts").glob(f"*.{state}.gguf"))
+    return [path for path in paths if path.stem.rsplit(".", 2)[0] == model]
+
+
 @contextmanager
 def _turn(path: Path) -> Iterator[None]:
     """A second process waits for the first one's artifact, and so never replaces it in use."""

@@ -40,9 +40,8 @@ class Workload:
         decoded = max(self.depth, 1) + self.decode + 1
         context = max(self.prompt + 1, decoded)
         contexts = ceil_div(self.batch * ceil_div(decoded, PAGE), ceil_div(context, PAGE))
-        return Limits(
-            context, self.kv, sequences=self.batch, contexts=contexts, offload=self.offload
-        )
+        slots = 2 * self.batch  # A reply with recurrent state keeps a second one for its copies.
+        return Limits(context, self.kv, sequences=slots, contexts=contexts, offload=self.offload)
 
 
 @dataclass(frozen=True)

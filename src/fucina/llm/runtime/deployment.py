@@ -83,9 +83,13 @@ def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
     return placement.backend.device.map_file(path)[: placement.size]
 
 
+def deployments_of(artifact: Path) -> list[Path]:
+    return sorted(cache_dir("deployments").glob(f"{_stem(artifact)}-*.bin"))
+
+
 def discard_damaged_deployments(artifact: Path) -> None:
     """Check an artifact's deployments against their digests, which a start has no time for."""
-    for path in cache_dir("deployments").glob(f"{_stem(artifact)}-*.bin"):
+    for path in deployments_of(artifact):
         binding, digest = _read_binding(path), hashlib.sha256()
         with path.open("rb") as file:
             left = int(binding.get("bytes", 0))

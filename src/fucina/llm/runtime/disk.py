@@ -8,7 +8,8 @@ from fucina.errors import FucinaError, StorageError
 from fucina.llm.artifact.cache import cached_artifacts
 from fucina.llm.runtime.deployment import deployments_of
 from fucina.llm.runtime.sessions.files import saved_names, state_path
-from fucina.llm.sources import GgufPath, locate, registry
+from fucina.llm.sources import GgufPath, hub_gguf, locate, registry
+from fucina.llm.sources.location import HubGguf
 from fucina.storage import cache_dir, clear_abandoned
 
 CACHES = ("artifacts", "deployments", "sessions", "kernels")
@@ -26,6 +27,8 @@ def files_of(model: str) -> list[Path]:
         location = locate(model)
         if isinstance(location, GgufPath):
             return deployments_of(location.path)
+        if isinstance(location, HubGguf):
+            return deployments_of(path) if (path := hub_gguf.fetched(location)) else []
         artifacts = cached_artifacts(location)
         return artifacts + [path for each in artifacts for path in deployments_of(each)]
     return []

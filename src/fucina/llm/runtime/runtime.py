@@ -1,16 +1,17 @@
 """A loaded model with its scheduler. The Python API, sessions and the server all stand on this."""
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from secrets import token_hex
 from typing import Any
 
 from fucina.errors import DeviceError, InputError, QueueFullError
 from fucina.llm.artifact.record import header_is_intact
+from fucina.llm.compiler.stages import TurnsStage
 from fucina.llm.gguf import GgufFile, Metadata
 from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.engine import Engine
@@ -81,8 +82,14 @@ class Runtime(Requests):
     @cached_property
     def identity(self) -> dict[str, str]:
         """Names all that the bytes of a sequence's state depend on."""
-        artifact = _content_name(self._origin.artifact) if self._origin else secrets.token_hex()
-        return {"artifact": artifact, **self._loaded().engine.state.describe(), "release": VERSION}
+        engine = self._loaded().engine
+        ropes = [stage.rope for stage in engine.stages if isinstance(stage, TurnsStage)]
+        return {
+            "artifact": _content_name(self._origin.artifact) if self._origin else token_hex(),
+            **engine.state.describe(),
+            "context": str([self.context > r.original_context for r in ropes if r.long_divisors]),
+            "release": VERSION,
+        }
 
     @property
     def busy(self) -> bool:
@@ -161,8 +168,9 @@ class Runtime(Requests):
     def status(self) -> dict[str, Any]:
         """Return counts and the memory account. It does not wait for a step."""
         loaded = self._loaded()
-        scheduler, book, plan = loaded.scheduler, loaded.engine.pages, loaded.engine.plan
-        plans = [engine.plan for engine in (loaded.engine, loaded.draft) if engine]
+        scheduler, book = loaded.scheduler, loaded.engine.pages
+        engines = filter(None, (loaded.engine, loaded.draft))
+        parts = [(part.plan, engine.pages) for engine in engines for part in engine.parts]
         running = len(scheduler.roster.running)
         return {
             "device": loaded.engine.device.name,
@@ -173,10 +181,10 @@ class Runtime(Requests):
             "pool_tokens_used": (book.pages - book.free_pages) * PAGE,
             "counts": asdict(scheduler.counts),
             "memory": {
-                "weight_bytes": sum(each.weight_bytes for each in plans),
-                "scratch_bytes": sum(each.scratch_bytes for each in plans),
-                "kv_planned_bytes": sum(each.kv_bytes for each in plans),
-                "kv_touched_bytes": plan.kv_bytes // book.pages * book.high_water,
+                "weight_bytes": sum(plan.weight_bytes for plan, _ in parts),
+                "scratch_bytes": sum(plan.scratch_bytes for plan, _ in parts),
+                "kv_planned_bytes": sum(plan.kv_bytes + plan.state_bytes for plan, _ in parts),
+                "kv_touched_bytes": sum(p.kv_bytes // b.pages * b.high_water for p, b in parts),
             },
         }
 

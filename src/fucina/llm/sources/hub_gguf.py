@@ -35,10 +35,8 @@ def find(location: HubGguf) -> tuple[GgufFile, tuple[Download, ...]]:
 
     A name keeps standing for the file that it first stood for, and then needs no hub.
     """
-    with suppress(OSError, ValueError):
-        path = Path(os.fsdecode(_note(location).read_bytes()))
-        if _is_whole(path):
-            return read_gguf(path), ()
+    if path := fetched(location):
+        return read_gguf(path), ()
     from fucina.llm.sources import hub
 
     try:
@@ -64,6 +62,14 @@ def find(location: HubGguf) -> tuple[GgufFile, tuple[Download, ...]]:
     with suppress(StorageError), atomic_write(_note(location)) as note:
         note.write(os.fsencode(file.path))
     return file if downloads else read_gguf(file.path), tuple(downloads)
+
+
+def fetched(location: HubGguf) -> Path | None:
+    """Return the file that a name stands for, if it has been downloaded whole."""
+    with suppress(OSError, ValueError):
+        if _is_whole(path := Path(os.fsdecode(_note(location).read_bytes()))):
+            return path
+    return None
 
 
 def advice(repository: str, names: Collection[str]) -> str:
