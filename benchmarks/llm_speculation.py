@@ -23,12 +23,14 @@ CODE = """def summarise(orders, minimum_total):
     lines = [f"{rank}. {name}: {total:.2f}" for rank, (name, total) in enumerate(ranked, 1)]
     return "\\n".join(lines)
 """
-NOTICE = """The village libary opens at nine on weekdays and at ten on Saturdays. Members may borrow \
-up to six books for three weeks, and may renew them twice unless another reader is waiting. The \
-reading room on the first floor keeps local newspapers back to 1921, and maps of the old mill and \
-its canal. Children's story hour is held every Thursday afternoon in the garden, weather permitting."""
+NOTICE = (
+    "The village libary opens at nine on weekdays and at ten on Saturdays. Members may borrow up "
+    "to six books for three weeks, and may renew them twice unless another reader is waiting. The "
+    "reading room on the first floor keeps local newspapers back to 1921, and maps of the old mill "
+    "and its canal. Children's story hour is held every Thursday afternoon in the garden."
+)
 TASKS = {
-    "Copy and edit code": f"Rename `totals` to `sums`, and give the whole function again.\n\n{CODE}",
+    "Copy and edit code": f"Rename `totals` to `sums`, and give the whole function.\n\n{CODE}",
     "Copy and edit text": f"Fix the spelling mistake, and repeat the whole text.\n\n{NOTICE}",
     "Write a story": "Write a short story about a lighthouse keeper who finds a letter.",
     "Explain": "Explain why the sky is blue and why sunsets are red.",
