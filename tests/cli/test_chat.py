@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from fucina.cli.chat.markdown import MarkdownView, finished_length
-from fucina.llm.runtime.sessions.files import read_session
+from fucina.llm.runtime.sessions.files import read_session, remove_session
 from fucina.llm.text.channels import Reasoning, Text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,6 +101,7 @@ def test_a_real_reply_streams_and_ctrl_c_cancels_its_turn():
         assert "0 turns" in window.enter("/stats\r")
         assert window.leave() == 0
     assert asked(name) == []
+    remove_session(name)
 
 
 REPLY = """# Title
