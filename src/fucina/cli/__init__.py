@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli import artifacts, bench, devices, run, serve, splat
+from fucina.cli import artifacts, bench, chat, devices, models, run, serve, sessions, splat
 from fucina.cli.output import printable
 from fucina.errors import FucinaError
 from fucina.progress import log
@@ -17,12 +17,15 @@ from fucina.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.run_command)
+app.command("chat")(chat.chat_command)
 app.command("serve")(serve.serve_command)
 app.command("compile")(artifacts.compile_command)
 app.command("inspect")(artifacts.inspect_command)
 app.command("verify")(artifacts.verify_command)
 app.command("bench")(bench.bench_command)
 app.command("devices")(devices.devices_command)
+app.add_typer(models.app, name="models")
+app.add_typer(sessions.app, name="sessions")
 app.add_typer(splat.app, name="splat")
 
 
