@@ -89,7 +89,6 @@ class Launcher:
             contract.name.upper(): True,
             "KERNEL_NAME": contract.name,
             "ON_GPU": self.on_gpu,
-            "MAX_LANES": 8,  # A tile's width.
             "THREADS": threads,
             "TILE_WIDTH": self.shapes.tile_width,
             "TILE_HEIGHT": self.shapes.tile_height,
