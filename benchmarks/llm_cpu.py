@@ -114,7 +114,8 @@ class Ours:
 
     def prompt(self, tokens: list[int]) -> float:
         start = time.perf_counter()
-        self.model.generate(tokens, max_tokens=1, **SAMPLING)
+        if self.model.generate(tokens, max_tokens=1, **SAMPLING).cached_tokens > 1:
+            raise RuntimeError("the prompt came from the prefix cache")
         return len(tokens) / (time.perf_counter() - start)
 
     def decode(self, tokens: list[int]) -> float:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
+from fucina.cli.options import (
+    DeviceOption,
+    JsonOption,
+    RevisionOption,
+    ThreadsOption,
+    VariantOption,
+)
 from fucina.cli.output import columns, print_lines
 from fucina.cli.recording import (
     CheckpointOption,
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
 
 def check_command(
     source: TargetArgument = None,
+    revision: RevisionOption = None,
     shape: ShapeOption = None,
     quant: MixtureOption = None,
     checkpoint: CheckpointOption = None,
@@ -62,7 +69,7 @@ def check_command(
         raise InputError(f"There is no job named {job!r}. Choose {', '.join(jobs())}.")
     if compile_only and device not in ("auto", "cuda"):
         raise InputError("--compile-only is for CUDA. Leave out --device.")
-    target = Target(source, shape, quant, checkpoint=checkpoint)
+    target = Target(source, shape, quant, checkpoint=checkpoint, revision=revision)
     with CompileOnly() if compile_only else open_device(device, threads) as opened:
         workload = target.open(opened) if target.given else None
         wanted = [each for name, each in jobs().items() if job in (None, name)]

@@ -13,6 +13,7 @@ from fucina.cli.options import (
     KvOption,
     ModelArgument,
     QuantOption,
+    RevisionOption,
     ThreadsOption,
 )
 from fucina.cli.output import columns, print_lines
@@ -40,6 +41,7 @@ def eval_command(
     context: Annotated[
         int | None, typer.Option(help="The tokens in a chunk.", show_default="512")
     ] = None,
+    revision: RevisionOption = None,
     quant: QuantOption = None,
     kv: KvOption = "f16",
     device: DeviceOption = "auto",
@@ -53,7 +55,9 @@ def eval_command(
     from fucina.device import open_device
     from fucina.llm.quality.evaluate import Protocol, evaluate
     from fucina.llm.quality.scores import flattened
+    from fucina.llm.sources import at_revision
 
+    model = str(at_revision(model, revision))
     protocol = Protocol(context, chunks, quant, kv)
     with open_device(device, threads) as opened:
         result = evaluate(model, text, opened, protocol, reference)

@@ -33,6 +33,7 @@ class Target:
     batch: int | None = None
     checkpoint: Path | None = None
     max_resolution: int | None = None
+    revision: str | None = None
 
     @property
     def given(self) -> bool:
@@ -44,16 +45,20 @@ class Target:
         if (self.source is None) == (self.shape is None):
             raise InputError("Give a model, a scene's folder or --shape, and only one of them.")
         if self.source and is_scene(scene := Path(self.source).expanduser()):
-            self._refuse(("quant", "prompt", "decode", "depth", "batch"), "a scene")
+            self._refuse(("quant", "prompt", "decode", "depth", "batch", "revision"), "a scene")
             return open_workload(scene, device, self.checkpoint, self.max_resolution)
 
         from fucina.llm.evidence.workload import Round, open_model, open_shape
+        from fucina.llm.sources import at_revision
 
         self._refuse(("checkpoint", "max_resolution"), "a language model")
         sizes = {name: getattr(self, name) for name in ("prompt", "decode", "depth", "batch")}
         work = Round(**{name: size for name, size in sizes.items() if size is not None})
         if self.source is not None:
-            return open_model(self.source, self.quant, device, work)
+            return open_model(
+                str(at_revision(self.source, self.revision)), self.quant, device, work
+            )
+        self._refuse(("revision",), "a shape")
         return open_shape(self.shape or "", self.quant, device, work)
 
     def _refuse(self, names: Sequence[str], what: str) -> None:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
+from fucina.cli.options import (
+    DeviceOption,
+    JsonOption,
+    RevisionOption,
+    ThreadsOption,
+    VariantOption,
+)
 from fucina.cli.output import columns
 from fucina.cli.recording import (
     BatchOption,
@@ -49,6 +55,7 @@ def profile_command(
     variant: VariantOption = None,
     seconds: SecondsOption = 5,
     trace: Annotated[Path | None, typer.Option(help="Write a trace for ui.perfetto.dev.")] = None,
+    revision: RevisionOption = None,
     shape: ShapeOption = None,
     quant: MixtureOption = None,
     prompt: PromptOption = None,
@@ -74,7 +81,9 @@ def profile_command(
     from fucina.evidence.records import record_of
 
     require_writable(record, trace)
-    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    target = Target(
+        source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution, revision
+    )
     with open_device(device, threads) as opened:
         workload = target.open(opened)
         choices = choices_for(workload, variant)
@@ -94,6 +103,7 @@ def ab_command(
         typer.Option(metavar="STAGE=NAME|FILE", help="A variant for A, and so for B as well."),
     ] = None,
     seconds: SecondsOption = 20,
+    revision: RevisionOption = None,
     shape: ShapeOption = None,
     quant: MixtureOption = None,
     prompt: PromptOption = None,
@@ -120,7 +130,9 @@ def ab_command(
     from fucina.evidence.records import record_of
 
     require_writable(record)
-    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    target = Target(
+        source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution, revision
+    )
     with open_device(device, threads) as opened:
         workload = target.open(opened)
         a = choices_for(workload, baseline)
@@ -146,6 +158,7 @@ def audit_command(
     reset: Annotated[
         bool, typer.Option("--reset", help="Drop this device's stored variants first.")
     ] = False,
+    revision: RevisionOption = None,
     shape: ShapeOption = None,
     quant: MixtureOption = None,
     prompt: PromptOption = None,
@@ -173,7 +186,9 @@ def audit_command(
     from fucina.evidence.report import render_report
 
     require_writable(record, report)
-    target = Target(source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution)
+    target = Target(
+        source, shape, quant, prompt, decode, depth, batch, checkpoint, max_resolution, revision
+    )
     if reset and not target.given and (apply or report or record or variant):
         raise InputError("Give a model or a scene to audit, or --reset alone.")
     with open_device(device, threads) as opened:

@@ -9,11 +9,12 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.artifact import compile_artifact
+from fucina.llm.evidence.interpreter import interpret
 from fucina.llm.gguf import read_gguf
 from fucina.llm.sources import Folder, open_source
 from fucina.llm.sources.quantised import join_scales
 from fucina.llm.sources.shards import Shard
-from tests.llm.checkpoints import edit_json, tiny_checkpoint
+from tests.llm.checkpoints import edit_json, reference_logits, tiny_checkpoint
 from tests.llm.ggufs import weights
 
 BLOCK = [24, 48]  # Neither divides every matrix.
@@ -110,3 +111,28 @@ def test_mxfp4_blocks_keep_their_values(tmp_path):
     assert np.array_equal(values, expected.reshape(30, 64)[7:27])
     with pytest.raises(FormatError, match="are not MXFP4"):
         joined(tmp_path, {"up_blocks": codes, "up_scales": scales[1:]}, settings)
+
+
+def test_mxfp4_experts_pass_into_the_artifact_unchanged(tmp_path):
+    model = tiny_checkpoint("gpt_oss", tmp_path)
+    stored = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    torch.manual_seed(0)
+    for name in [name for name in stored if name.endswith("_proj") and ".experts." in name]:
+        experts, columns, rows = stored.pop(name).shape
+        codes = torch.randint(0, 256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 124, codes.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+        values = convert_moe_packed_tensors(codes, scales, dtype=torch.float32)
+        model.get_parameter(name).data = values
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    edit_json(tmp_path / "config.json", quantization_config=settings, initial_context_length=4096)
+
+    exact = read_gguf(compile_artifact(tmp_path, tmp_path / "exact.gguf", "F32"))
+    logits = interpret(exact, [5, 6, 7, 8])
+    np.testing.assert_allclose(logits, reference_logits(model, [5, 6, 7, 8]), atol=1e-3)
+    for quant in (None, "Q4_K_M"):
+        file = read_gguf(compile_artifact(tmp_path, tmp_path / "packed.gguf", quant))
+        kept = [name for name, tensor in file.tensors.items() if tensor.format.name == "MXFP4"]
+        assert kept == [name for name in file.tensors if name.endswith("_exps.weight")] != []
+        assert all(np.array_equal(weights(file, name), weights(exact, name)) for name in kept)

@@ -60,13 +60,13 @@ def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
     path = cache_dir("deployments") / (
         f"{name}.bin" if placement.whole else f"{name}-part-{digest[:16]}.bin"
     )
-    status = artifact.path.stat()
+    states = [part.stat() for part in artifact.paths]
     binding = {
         "version": FORMAT_VERSION,
         "fucina": VERSION,
         "artifact": str(artifact.path.resolve()),
         # Another file can be given the same size and time, but not the same inode and its time.
-        "stamp": [*artifact.stamp, status.st_ino, status.st_ctime_ns],
+        "stamp": [*artifact.stamp, *(n for s in states for n in (s.st_ino, s.st_ctime_ns))],
         "layout": layout,
         "placement": digest,
         "bytes": placement.size,

@@ -9,9 +9,10 @@
 
 enum {
     TILE_TOKENS = 8 / VECTORS,
-    CHUNK_SLICES = 16,     // Unpacked at a time: with the sums, they stay in the first-level cache.
-    FLOAT_CHUNK = 128,     // Columns summed apart: one long chain would gather more rounding error.
-    PREFETCH_BYTES = 2048, // About what memory delivers to a core during one access's latency.
+    CHUNK_SLICES = 16, // Unpacked at a time: with the sums, they stay in the first-level cache.
+    FLOAT_CHUNK = 128, // Columns summed apart: one long chain would gather more rounding error.
+    // What memory delivers to a core during one access's latency, at its longest.
+    PREFETCH_BYTES = LANES == 16 ? 6144 : 2048,
 };
 
 typedef float PanelSums[PANEL];
@@ -23,7 +24,7 @@ typedef struct {
 
 INLINE void prefetch_range(const uint8_t *start, int bytes) {
     for (int offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(start + offset);
+        fetch_ahead(start + offset);
 }
 
 #if QUAD_PRODUCTS
@@ -113,7 +114,8 @@ INLINE void multiply_direct(Layout layout, int layout_index, const uint8_t *pane
     }
     for (int s = 0; s < SLICES; s++) {
         UNROLL for (int offset = 0; offset < slice_stride(layout); offset += CACHE_LINE) {
-            __builtin_prefetch(ahead.start + s * ahead.step + offset);
+            if (offset < ahead.step)
+                fetch_ahead(ahead.start + s * ahead.step + offset);
         }
         PackedSlice packed;
         find_slice(layout, panel, s, &packed);
@@ -223,8 +225,9 @@ INLINE void multiply_as(Layout layout, int layout_index, const uint8_t *panel, I
             .c = sums[0],
             .c_stride = PANEL,
             .depth = MIN(FLOAT_CHUNK, COLUMNS - first),
-            .ahead =
-                count == 1 ? PREFETCH_BYTES : FLOAT_CHUNK * PANEL * element_bytes(layout.element),
+            .ahead = count == 1
+                         ? PREFETCH_BYTES
+                         : MAX(PREFETCH_BYTES, FLOAT_CHUNK * PANEL * element_bytes(layout.element)),
         };
         multiply_rows(tile, count, PANEL);
     }

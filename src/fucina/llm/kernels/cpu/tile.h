@@ -7,6 +7,9 @@ typedef enum { F32, F16, BF16 } Element;
 
 enum { TILE_ROWS = 6, TILE_VECTORS = 4 };
 
+// With AVX-512 a line is fetched only into the second-level cache, which keeps more in flight.
+INLINE void fetch_ahead(const void *line) { __builtin_prefetch(line, 0, LANES == 16 ? 1 : 3); }
+
 INLINE int element_bytes(Element element) { return element == F32 ? 4 : 2; }
 
 INLINE vf32 load_elements(Element element, const uint8_t *source) {
@@ -34,7 +37,7 @@ INLINE void multiply_tile(Tile tile, int rows, int vectors) {
     for (int k = 0; k < tile.depth; k++) {
         const uint8_t *b = tile.b + k * tile.b_stride * element_bytes(tile.element);
         UNROLL for (int line = 0; line < vectors * vector_bytes; line += CACHE_LINE) {
-            __builtin_prefetch(b + line + tile.ahead);
+            fetch_ahead(b + line + tile.ahead);
         }
         vf32 terms[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) {
