@@ -104,6 +104,7 @@ class Puppet:
         self.say(None)
         self.before_step = lambda: None
         self.prompts, self.samplings = [], []
+        self.device = None
 
     def say(self, text):
         self._starts = {}
@@ -112,8 +113,10 @@ class Puppet:
 
     def open(self, memory, shared):
         limits = Limits(self._context, sequences=16, memory=memory)
-        engine = random_engine(TINY, "F32", open_device("cpu", 1), limits)
+        self.device = open_device("cpu", 1)
+        engine = random_engine(TINY, "F32", self.device, limits)
         runtime = Runtime(engine, self._metadata, Serving(queue=self._queue))
+        runtime.identity |= {"artifact": "tiny"}
         step, submit = engine.submit, runtime.submit
         engine.submit = lambda chunks: self._step(step, chunks)
 

@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import jsonschema
@@ -82,7 +83,9 @@ def test_sampling_options(smol):
 
 
 def test_completions_with_the_models_own_logprobs(smol):
-    prompt, create = "The capital of France is", smol.openai.completions.create
+    # The first token's score is null, as OpenAI sends it, though its client's types allow none.
+    lenient = openai.OpenAI(base_url=f"{smol.url}/v1", api_key="sesame")
+    prompt, create = "The capital of France is", lenient.completions.create
     options = {"model": SMOL, "prompt": prompt, "max_tokens": 3, "echo": True, "logprobs": 2}
     (choice,) = create(**options).choices
     scores = choice.logprobs
@@ -152,6 +155,21 @@ def test_messages(smol):
     begun = [*ASKED, {"role": "assistant", "content": "The capital of France"}]
     rest = messages.create(model=SMOL, messages=begun, max_tokens=2)
     assert (rest.content[0].text, rest.stop_reason) == (" is Paris", "max_tokens")
+
+
+def test_a_session(smol):
+    name = smol.openai.post("/sessions", body={"max_tokens": 7}, cast_to=object)["id"]
+    try:
+        session = SimpleNamespace(
+            openai=smol.openai.copy(base_url=f"{smol.url}/v1/sessions/{name}")
+        )
+        first = chat(session)
+        assert first.choices[0].message.content == ANSWER
+        chunks = chat(session, [{"role": "user", "content": "And of Italy?"}], stream=True)
+        assert "".join(c.choices[0].delta.content or "" for c in chunks).endswith("Italy is Rome.")
+        assert smol.openai.get(f"/sessions/{name}", cast_to=object)["turns"] == 2
+    finally:
+        smol.openai.delete(f"/sessions/{name}", cast_to=object)
 
 
 def test_models_and_monitoring(smol):

@@ -1,5 +1,6 @@
 """The server over time: clients that leave or stall, a full queue, faults, and several models."""
 
+import itertools
 import random
 import socket
 import threading
@@ -14,6 +15,7 @@ import pytest
 from fucina.errors import DeviceError, FormatError
 from fucina.llm.server import answers, app, service
 from fucina.llm.text.constraint import Vocabulary
+from tests.llm.server.requests import SOUND
 from tests.llm.server.rig import HELLO, PATIENCE, Gate, Puppet, serving, wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -176,6 +178,20 @@ def test_health_waits_for_the_first_model(puppet):
         assert (health.status_code, health.json()) == (503, {"status": "loading"})
         assert early.result()
         assert server.http.get("/health").status_code == 200
+
+
+def test_nothing_is_compiled_or_recorded_once_health_is_ready(server, puppet, monkeypatch):
+    late = []
+    for name in ("compile", "record"):
+        real = getattr(puppet.device, name)
+        monkeypatch.setattr(puppet.device, name, lambda x, real=real: late.append(x) or real(x))
+    for length, n in itertools.product((1, 3, 9, 20, 50, 100, 200, 900), (1, 2, 5, 9, 16)):
+        request = {"prompt": [length + n & 255] * length, "n": n, "max_tokens": 2, "echo": True}
+        request |= {"logprobs": 0} if n == 2 else {"temperature": 1, "presence_penalty": 1}
+        server.http.post(COMPLETIONS, json=request).raise_for_status()
+    for path, request in SOUND.items():
+        server.http.post(path, json=request).raise_for_status()
+    assert not late
 
 
 def loaded(server):

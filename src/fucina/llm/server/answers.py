@@ -47,6 +47,9 @@ class Writer(ABC):
     def whole(self) -> dict[str, Any]:
         """Read the finished job, and return the body of an answer that is not streamed."""
 
+    def release(self) -> None:  # noqa: B027 (few writers hold anything)
+        """Let go of whatever is held, however the answer has ended."""
+
     def news(self) -> str:
         return "".join([self.write(c, c.read()) for c in self.job.choices if not c.ended])
 
@@ -66,6 +69,7 @@ class Answer(Response):
             await self._watch(sending, leaving)
         finally:
             self._job.close()
+            self._writer.release()
             sending.cancel()
             leaving.cancel()
 

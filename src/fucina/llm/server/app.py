@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fucina.errors import FucinaError, InputError, QueueFullError
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.server.guards import Access, guarded
-from fucina.llm.server.routes import chat, completions, messages, monitor, responses
+from fucina.llm.server.routes import chat, completions, messages, monitor, responses, sessions
 from fucina.llm.server.routes.response_requests import Kept
 from fucina.llm.server.service import Service, service_of
 from fucina.progress import log
@@ -33,7 +33,7 @@ _SWITCH_SECONDS = 0.0005  # How long a model's thread may wait each time that it
 def create_app(service: Service, access: Access) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service, app.state.kept_responses = service, Kept()
-    for routes in (chat, completions, responses, messages, monitor):
+    for routes in (chat, completions, responses, messages, sessions, monitor):
         app.include_router(routes.router)
     for kind in (FucinaError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)

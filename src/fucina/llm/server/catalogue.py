@@ -12,6 +12,7 @@ from fucina.llm.runtime.loading import LoadSettings, open_runtime
 from fucina.llm.runtime.runtime import Runtime
 from fucina.llm.server.models import Models, Served
 from fucina.llm.sources import Folder, GgufPath, locate, open_source, registry
+from fucina.llm.sources.location import lasting_name
 from fucina.llm.text.template import MAX_TEMPLATE_CHARACTERS, check
 
 
@@ -28,14 +29,16 @@ def catalogue(sources: Sequence[str], settings: LoadSettings, unload_after: floa
             )
     if len(named) == 1:
         ((name, source),) = named.items()
-        served = Served(name, partial(_open, source, settings, settings.context))
+        served = Served(name, partial(_open, source, settings, None), None, lasting_name(source))
         return Models([served], settings.memory, unload_after)
     several = []
     for name, source in named.items():
         longest = open_source(locate(source)).graph.context
         context = min(longest, settings.context or longest)
         own = replace(settings, context=settings.context and context)
-        several.append(Served(name, partial(_open, source, own, context), context))
+        several.append(
+            Served(name, partial(_open, source, own, context), context, lasting_name(source))
+        )
     return Models(several, settings.memory or _free_bytes(settings), unload_after)
 
 

@@ -34,9 +34,10 @@ class Conversation:
             raise invalid("messages", "There must be at least one.")
         if self.continued and self.demands.binding:
             raise unsupported("messages", "A schema or forced tool for a message already begun")
-        names: dict[str, str] = {}
+        names: dict[object, object] = {}
         for message in self.messages:  # Some templates name the tool beside its result.
-            names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
+            for call in message.get("tool_calls", ()):
+                names[call.get("id")] = call.get("function", call).get("name")
             if name := names.get(message.get("tool_call_id", "")):
                 message["name"] = name
 

@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from fucina.errors import (
     CapacityError,
+    ConflictError,
     ContextError,
     DeviceError,
     FucinaError,
@@ -32,6 +33,7 @@ _TYPES = {
 _KINDS: tuple[tuple[type[FucinaError], int, str | None], ...] = (
     (ContextError, 400, "context_length_exceeded"),
     (QueueFullError, 429, "rate_limit_exceeded"),
+    (ConflictError, 409, "conflict"),
     (InputError, 400, None),
     (UnsupportedError, 400, "unsupported"),
     (DeviceError, 503, "device_failed"),

@@ -11,6 +11,7 @@ from fucina.llm.runtime.scores import TokenScore
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.server.resident import Resident
 from fucina.llm.text.channels import Call, Event, Reader, Reasoning, Text
+from fucina.llm.text.dialect import Message
 
 
 class Choice:
@@ -43,6 +44,15 @@ class Choice:
         scores = self.reply.logprobs[self._scores :]
         self._scores += len(scores)
         return scores
+
+    def message(self) -> Message:
+        """Return all that has been read, as chat templates take it."""
+        message: Message = {"role": "assistant", "content": "".join(self.texts)}
+        if self.thoughts:
+            message["reasoning_content"] = "".join(self.thoughts)
+        if self.calls:
+            message["tool_calls"] = [call.in_message() for call in self.calls]
+        return message
 
     @property
     def finish_reason(self) -> str | None:

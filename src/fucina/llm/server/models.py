@@ -21,6 +21,8 @@ class Served:
     """Takes the bytes that it may plan for, and whether other models are beside it. Beside them
     it must get its whole context or fail, so that the context never depends on who came first."""
     context: int | None = None
+    origin: str = ""
+    """The name that its saved sessions know it by."""
 
 
 class Models:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from fucina.errors import DeviceError
 from fucina.llm.runtime.generation import Reply
 from fucina.llm.runtime.runtime import Runtime
+from fucina.llm.runtime.sessions.store import SessionStore
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.text.constraint import Vocabulary
 from fucina.llm.text.dialect import Dialect
@@ -20,6 +21,7 @@ class Resident:
     """Its methods are for the HTTP loop, but for `vocabulary`."""
 
     runtime: Runtime
+    sessions: SessionStore
     dialect: Dialect
 
     def __init__(self, name: str) -> None:
@@ -98,7 +100,8 @@ class Resident:
         self.runtime = open_runtime()
         try:
             self.runtime.warm_up()
-            self.dialect = Dialect(self.runtime.tokenizer)
+            self.sessions = SessionStore(self.runtime)
+            self.dialect = self.sessions.dialect
         except BaseException:
             self.runtime.close()
             raise

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from starlette.requests import Request
 
 from fucina.llm.runtime.generation import Constraint
-from fucina.llm.runtime.prompts import refuse_vast
+from fucina.llm.runtime.prompts import refuse_vast, require_room
 from fucina.llm.runtime.requests import Options
 from fucina.llm.server import bodies
 from fucina.llm.server.conversation import Conversation
@@ -21,7 +21,7 @@ from fucina.llm.server.jobs import Choice, Job
 from fucina.llm.server.metrics import Metrics
 from fucina.llm.server.models import Models
 from fucina.llm.server.resident import Resident
-from fucina.llm.text.grammar import Grammar
+from fucina.llm.text.grammar import Demands, Grammar
 
 _SMALL_BODY, _LARGE_BODY = 2**14, 2**20
 
@@ -48,6 +48,7 @@ class Service:
         self._defaults, self._arguments = defaults, arguments
         self.jobs: set[Job] = set()
         self.open_requests = 0
+        self.claimed_sessions: set[str] = set()
         # Each kind of costly work has its own threads, so that it waits only for its like.
         self._light, self._heavy = ThreadPoolExecutor(8), ThreadPoolExecutor(1)
         self._grammars, self._masks = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
@@ -83,24 +84,37 @@ class Service:
         count: int = 1,
         logprobs: int | None = None,
     ) -> Job:
+        run, options = self.sized(received, conversation).run, received.body.options()
         async with self.using(received.body.model) as resident:
-            prompt = await received.run(self.encode, resident, conversation)
-            constrain = await self.constrainer(resident, conversation, prompt)
+            choices = await run(self.choices, resident, conversation, options, count, logprobs)
+            return self.start(resident, choices)
 
-            def choice(index: int) -> Choice:
-                options = self.options(received.body, index)
-                reply = resident.runtime.reply(
-                    prompt, options, constraint=constrain(), logprobs=logprobs
-                )
-                tools, parallel = conversation.demands.tools, conversation.demands.parallel
-                reader = resident.dialect.reader(prompt, tools, conversation.continued)
-                return Choice(index, reply, reader, parallel)
+    def sized(self, received: Received[B], conversation: Conversation) -> Received[B]:
+        """Move a request that needs a grammar to the threads for those."""
+        costly = conversation.demands.binding and received.lane is self._light
+        return Received(received.body, self._grammars) if costly else received
 
-            return self.start(resident, await received.run(list, map(choice, range(count))))
+    def choices(
+        self,
+        resident: Resident,
+        conversation: Conversation,
+        options: Options,
+        count: int,
+        logprobs: int | None,
+    ) -> list[Choice]:
+        prompt, demands = self._encode(resident, conversation), conversation.demands
+        constrain = self._constrainer(resident, demands, prompt) if demands.binding else None
+        choices = []
+        for index in range(count):
+            constraint, own = constrain() if constrain else None, self.options(options, index)
+            reply = resident.runtime.reply(prompt, own, constraint=constraint, logprobs=logprobs)
+            reader = resident.dialect.reader(prompt, demands.tools, conversation.continued)
+            choices.append(Choice(index, reply, reader, demands.parallel))
+        return choices
 
-    def options(self, body: bodies.Sampled, index: int = 0) -> Options:
+    def options(self, requested: Options, index: int) -> Options:
         """The request's options go before the flags'. The runtime adds the model's own last."""
-        options = self._defaults | body.options()
+        options = self._defaults | requested
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + index
         return options
@@ -109,27 +123,6 @@ class Service:
         arguments = self._arguments | conversation.arguments
         messages, tools = conversation.messages, conversation.demands.tools
         return resident.dialect.render(messages, tools, arguments, conversation.continued)
-
-    def encode(self, resident: Resident, conversation: Conversation) -> list[int]:
-        tokenizer, context = resident.runtime.tokenizer, resident.runtime.context
-        refuse_vast("".join(m["content"] for m in conversation.messages), tokenizer, context)
-        refuse_vast(text := self.render(resident, conversation), tokenizer, context)
-        return tokenizer.encode(text)
-
-    async def constrainer(
-        self, resident: Resident, conversation: Conversation, prompt: Sequence[int]
-    ) -> Callable[[], Constraint | None]:
-        """Compile the conversation's grammar, and return what makes a constraint for each reply."""
-        if not conversation.demands.binding:
-            return lambda: None
-
-        def build() -> Callable[[], Constraint]:
-            dialect, vocabulary = resident.dialect, resident.vocabulary()
-            grammar = Grammar(conversation.demands, dialect.form, vocabulary.controls)
-            text = grammar.write(dialect.thinks, dialect.opens_reasoning(prompt))
-            return vocabulary.compile(text, self._masks)
-
-        return await asyncio.wrap_future(self._grammars.submit(build))
 
     def abandon(self) -> None:
         """End the open jobs, each with an error that its client can read."""
@@ -140,6 +133,21 @@ class Service:
         await self.models.close()
         for lane in (self._light, self._heavy, self._grammars, self._masks):
             lane.shutdown(wait=False, cancel_futures=True)
+
+    def _encode(self, resident: Resident, conversation: Conversation) -> list[int]:
+        tokenizer, context = resident.runtime.tokenizer, resident.runtime.context
+        refuse_vast("".join(m["content"] for m in conversation.messages), tokenizer, context)
+        refuse_vast(text := self.render(resident, conversation), tokenizer, context)
+        require_room(len(prompt := tokenizer.encode(text)), context, reply=True)
+        return prompt
+
+    def _constrainer(
+        self, resident: Resident, demands: Demands, prompt: list[int]
+    ) -> Callable[[], Constraint]:
+        dialect, vocabulary = resident.dialect, resident.vocabulary()
+        grammar = Grammar(demands, dialect.form, vocabulary.controls)
+        text = grammar.write(dialect.thinks, dialect.opens_reasoning(prompt))
+        return vocabulary.compile(text, self._masks)
 
     def _settle(self, job: Job) -> None:
         self.jobs.remove(job)

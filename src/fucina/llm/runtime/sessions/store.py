@@ -39,6 +39,22 @@ class SessionStore:
                 self._sessions[name] = session
             return self._sessions.get(name)
 
+    def current(self, name: str, saved: files.Saved) -> Session:
+        """Return the session as its file has it, whoever wrote that, and whatever failed since."""
+        name = files.checked_name(name)
+        with self._lock:
+            session = self._sessions.pop(name, None)
+            if session is None or not session.saved or session._saved != saved:
+                session = Session(self, name, saved.conversation)
+                session._take(saved)
+            self._sessions[name] = session
+            return session
+
+    def trim(self, most: int) -> None:
+        """Forget all but the sessions that were last made or asked for by `current`."""
+        with self._lock:
+            self._sessions = dict(list(self._sessions.items())[-most:])
+
     def open(self, name: str) -> Session:
         """Like `find`, but start a session where there is none."""
         name = files.checked_name(name)

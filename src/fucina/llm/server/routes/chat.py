@@ -1,5 +1,6 @@
 """OpenAI's /v1/chat/completions."""
 
+import json
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -20,10 +21,12 @@ from fucina.llm.server.errors import invalid, unsupported
 from fucina.llm.server.jobs import Choice, Job
 from fucina.llm.server.routes.openai import ChunkWriter, StreamOptions, scored_tokens, tool_choice
 from fucina.llm.server.service import service_of
-from fucina.llm.text.channels import Call, Event, Reasoning, Text
+from fucina.llm.text.channels import Event, Reasoning, Text
 from fucina.llm.text.dialect import Message
 
 router = APIRouter()
+
+_MESSAGE_FIELDS = ("role", "content", "reasoning_content", "name", "tool_call_id")
 
 
 class _Called(Body):
@@ -135,19 +138,11 @@ class ChatWriter(ChunkWriter):
         choices = []
         for choice in self.job.choices:
             choice.read()
-            fields = {"message": self.message(choice), "finish_reason": choice.finish_reason}
+            message = api_message(choice.message()) | {"refusal": None}
+            fields = {"message": message, "finish_reason": choice.finish_reason}
             scores = self._scores(choice) if self.job.scored else None
             choices.append({"index": choice.index, **fields, "logprobs": scores})
         return self.body("chat.completion", choices)
-
-    def message(self, choice: Choice) -> dict[str, Any]:
-        content = "".join(choice.texts) or (None if choice.calls else "")
-        message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
-        if choice.thoughts:
-            message["reasoning_content"] = "".join(choice.thoughts)
-        if choice.calls:
-            message["tool_calls"] = [_call(call) for call in choice.calls]
-        return message
 
     def _change(self, choice: Choice, event: Event) -> dict[str, Any]:
         if isinstance(event, Text):
@@ -155,7 +150,7 @@ class ChatWriter(ChunkWriter):
         if isinstance(event, Reasoning):
             return {"reasoning_content": event.text}
         index = next(index for index, call in enumerate(choice.calls) if call is event)
-        return {"tool_calls": [{"index": index, **_call(event)}]}
+        return {"tool_calls": [{"index": index, **_api_call(event.in_message())}]}
 
     def _delta(
         self, choice: Choice, delta: dict[str, Any], scores: object = None, reason: object = None
@@ -167,6 +162,16 @@ class ChatWriter(ChunkWriter):
         return {"content": scored_tokens(self.job.tokenizer, choice.read_scores()), "refusal": None}
 
 
-def _call(call: Call) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments_text}
-    return {"id": call.id, "type": "function", "function": function}
+def api_message(message: Message) -> dict[str, Any]:
+    """Return a message that is in a template's terms in the API's."""
+    shown = {name: message[name] for name in _MESSAGE_FIELDS if name in message}
+    if calls := message.get("tool_calls"):
+        shown |= {"content": message["content"] or None, "tool_calls": [*map(_api_call, calls)]}
+    return shown
+
+
+def _api_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+    named = {"name": function.get("name"), "arguments": arguments}
+    return {"id": call.get("id"), "type": "function", "function": named}

@@ -67,7 +67,7 @@ def _choices(service: Service, resident: Resident, body: CompletionRequest) -> l
         else:
             raise invalid("prompt", "It must be text, a list of token ids, or a list of either.")
         for index in range(body.n):
-            options = service.options(body, index)
+            options = service.options(body.options(), index)
             options.setdefault("max_tokens", _DEFAULT_TOKENS)
             reply = runtime.reply(ids, options, logprobs=body.logprobs, score_prompt=body.echo)
             choices.append(Choice(len(choices), reply, PlainReader()))
