@@ -30,7 +30,7 @@ from fucina.llm.gguf import Metadata, TensorInfo
 __all__ = ["Tensor", "build_graph", "check_model_type", "convert_checkpoint", "trace_graph"]
 
 MODEL_TYPES = {
-    "gemma3": gemma3.GEMMA3,
+    "gemma3": gemma3.MULTIMODAL,
     "gemma3_text": gemma3.GEMMA3,
     "gemma4": gemma4.GEMMA4,
     "gemma4_text": gemma4.GEMMA4,

@@ -62,6 +62,11 @@ def _convert(config: Fields, tensors: Tensors) -> Converted:
     return settings | gemma.convert_cap(config), renamed
 
 
+def _convert_multimodal(config: Fields, tensors: Tensors) -> Converted:
+    config.replace("final_logit_softcapping", None)  # transformers applies none in these.
+    return _convert(config, tensors)
+
+
 def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     heads, names = blocks.attention_heads(settings), blocks.blocks(settings)
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
@@ -85,4 +90,5 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     return gemma.head(graph, settings, x)
 
 
-GEMMA3 = Family("gemma3", _convert, _logits, other_parts=("vision_tower", "multi_modal_projector"))
+GEMMA3 = Family("gemma3", _convert, _logits)
+MULTIMODAL = Family("gemma3", _convert_multimodal, _logits, ("vision_tower", "multi_modal_projector"))
