@@ -5,20 +5,23 @@ import pytest
 import torch
 
 from fucina.llm.artifact import compile_artifact
+from fucina.llm.evidence.interpreter import interpret, log_softmax
+from fucina.llm.formats import F32
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import (
     KINDS,
     VOCABULARY,
+    YARN,
     edit_json,
     edit_weights,
     reference_logits,
     tiny_checkpoint,
 )
-from fucina.llm.evidence.interpreter import interpret, log_softmax
 from tests.llm.ggufs import rewrite, without_fucina_keys
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 80).tolist()
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 12}
 
 
 def compiled(folder):
@@ -40,6 +43,23 @@ def distance(path, model):
         ("mistral", {"sliding_window": None}),
         ("gpt2", {"n_inner": 72, "tie_word_embeddings": False}),
         ("granitemoe", {"num_experts_per_tok": 6, "tie_word_embeddings": False}),
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 4.0, "attention_factor": 1.3}}),
+        ("qwen3", {"rope_parameters": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}}),
+        ("mixtral", {"sliding_window": 12}),
+        ("qwen2", WINDOWED | {"max_window_layers": 1, "tie_word_embeddings": True}),
+        ("smollm3", WINDOWED | {"no_rope_layers": [0, 1, 0, 1]}),
+        ("phi3", {"original_max_position_embeddings": 80, "sliding_window": None}),
+        ("phi3", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}),
+        ("gpt_oss", {"rope_parameters": YARN, "layer_types": ["full_attention"] * 2}),
+        ("gemma3", {"final_logit_softcapping": None, "tie_word_embeddings": False}),
+        ("gemma3", {"num_hidden_layers": 62, "layer_types": None}),
+        ("gemma4", {"vocab_size_per_layer_input": 500, "attention_bias": True}),
+        ("gemma4", {"attention_k_eq_v": True, "rope_parameters": None}),
+        (
+            "qwen35",
+            {"linear_key_head_dim": 32, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2},
+        ),
+        ("qwen35", {"rope_parameters": YARN, "tie_word_embeddings": True}),
     ],
     ids=str,
 )
@@ -56,6 +76,24 @@ def test_standard_keys_alone_give_the_right_logits(tmp_path, kind, overrides):
         ("mistral", {"llama.attention.sliding_window": 13}, {}),
         ("granite", {"granite.attention.scale": 0.38}, {}),
         ("granitemoe", {"granitemoe.expert_used_count": 3}, {}),
+        ("qwen2", {"qwen2.rope.scaling.type": "linear"}, {}),
+        ("qwen2", {"qwen2.rope.scaling.attn_factor": 0.95}, {}),
+        ("smollm3", {"smollm3.attention.rope_pattern": 0}, {}),
+        ("phi3", {"phi3.attention.sliding_window": 41}, {}),
+        ("phi3", {"phi3.rope.scaling.original_context_length": 80}, {}),
+        ("gpt_oss", {"gpt-oss.rope.scaling.yarn_truncate": True}, {}),
+        ("gpt_oss", {"gpt-oss.attention.sliding_window": 13}, {}),
+        ("gpt_oss", {}, {"blk.1.attn_sinks.weight": ((4,), F32, np.zeros(4, np.float32))}),
+        ("gemma3", {"gemma3.rope.freq_base_swa": 220.0}, {}),
+        ("gemma3", {"gemma3.rope.scaling.factor": 3.0}, {}),
+        ("gemma3", {"gemma3.attention.sliding_window": 13}, {}),
+        ("gemma3", {"gemma3.final_logit_softcapping": 4.5}, {}),
+        ("gemma4", {}, {"rope_freqs.weight": None}),
+        ("gemma4", {"gemma4.attention.sliding_window": 13}, {}),
+        ("gemma4", {}, {"blk.2.layer_output_scale.weight": None}),
+        ("gemma4moe", {}, {"blk.1.ffn_down_exps.scale": None}),
+        ("qwen35", {"qwen35.rope.dimension_count": 32}, {}),
+        ("qwen35", {"qwen35.rope.freq_base": 1200.0}, {}),
     ],
     ids=str,
 )

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fucina
 from fucina.llm.artifact import compile_artifact
@@ -100,6 +101,24 @@ def test_weights_of_16_bits_are_transformed_in_float32(tmp_path, monkeypatch, ki
     monkeypatch.setattr("fucina.llm.artifact.stream._CHUNK_WEIGHTS", 64 * 50)
     model = tiny_checkpoint(kind, tmp_path, stored)
     assert distance(compiled(tmp_path), model) < 2e-3
+
+
+def test_experts_packed_as_mxfp4_keep_their_format_and_values(tmp_path):
+    model, changes = tiny_checkpoint("gpt_oss", tmp_path), {}
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            codes = torch.randint(0, 256, (*shape, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(121, 124, shape, dtype=torch.uint8, generator=generator)
+            weight.data = convert_moe_packed_tensors(codes, scales, dtype=torch.float32)
+            changes |= {name: None, f"{name}_blocks": codes, f"{name}_scales": scales}
+    edit_weights(tmp_path, changes)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert distance(compiled(tmp_path), model) < 2e-3
+    default = read_gguf(compile_artifact(tmp_path, tmp_path / "default.gguf"))
+    assert default.tensors["blk.1.ffn_up_exps.weight"].format.name == "MXFP4"
+    assert default.tensors["blk.1.ffn_up_exps.bias"].format == F32
 
 
 def flat_rope(saved):

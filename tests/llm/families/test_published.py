@@ -21,7 +21,7 @@ from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.placement import Placement
 from tests.llm.checkpoints import VOCABULARY, reference_logits, save_random
 from tests.llm.families.published import FAR, NEAR, PUBLISHED, RECURRENT
-from tests.llm.measures import chunked_logits, mean_kl
+from tests.llm.measures import chunked_logits, log_probabilities
 
 # Keys and values for each position, and recurrent state for each sequence, in elements.
 KEPT = {
@@ -103,14 +103,24 @@ CUT = {
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_full_width_layers_agree_with_transformers(request, tmp_path, backend, name):
     device = request.getfixturevalue(backend)
-    config = PUBLISHED[name] | CUT[name] | {"vocab_size": VOCABULARY}
+    # A random tied head gives nearly all of the probability to the last token, whatever else.
+    config = PUBLISHED[name] | CUT[name] | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
     model = save_random(model_of(config), tmp_path, stored=torch.float16)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    text = np.random.default_rng(0).integers(0, VOCABULARY, 260).tolist()
-    artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))
-    engine = start_engine(artifact, device, Limits(context=512))
-    logits = chunked_logits(engine, text, [64, 64, 1, 1, 2, 64, 7, 56, 1])
-    error = mean_kl(reference_logits(model, text), logits)
-    print(f"{name}: mean KL {error:.1e}")
-    assert logits.std() > 0.5
-    assert error < 1e-3
+    text = np.random.default_rng(0).integers(0, VOCABULARY, 200).tolist()
+    expected = log_probabilities(reference_logits(model, text))
+    assert 1 < expected.std() < 3
+
+    def run(quant):
+        artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", quant))
+        engine = start_engine(artifact, device, Limits(512, quant))
+        return log_probabilities(chunked_logits(engine, text, [64, 64, 1, 1, 2, 60, 7, 1]))
+
+    # Near-tied routes flip: rarely in float32, and with random routers often in float16.
+    routed = any("expert" in key and value for key, value in config.items() if "num" in key)
+    errors = np.abs(run("F32") - expected).max(axis=1)
+    divergences = (np.exp(expected) * (expected - run("F16"))).sum(axis=1)
+    typical = np.median(divergences) if routed else divergences.mean()
+    print(f"{name}: largest error at F32 {errors.max():.1e}, KL at F16 {typical:.1e}")
+    assert (~(errors < 2e-3)).mean() <= (0.01 if routed else 0)
+    assert typical < 1e-3

@@ -1,7 +1,9 @@
 """What would change the mathematics is refused by name, and what would not is let through."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,6 +58,20 @@ def graph_from_config(folder, changes):
         ("gpt2", {"scale_attn_weights": False}, "'scale_attn_weights'"),
         ("gpt2", {"add_cross_attention": True}, "'add_cross_attention'"),
         ("granitemoe", {"shared_intermediate_size": 64}, "'shared_intermediate_size'"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "'dual_chunk_attention"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "'layer_types'"),
+        ("phi3", {"rope_scaling": {"type": "linear"}}, "'linear'.*supports 'default', 'longrope'"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "code of its own"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "'swiglu_limit' is 5.0.*supports 7.0"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "'attn_logit_softcapping'"),
+        ("gemma3", {"use_bidirectional_attention": True}, "'use_bidirectional_attention'"),
+        ("gemma3", {"layer_types": ["chunked"] * 3}, "'chunked'.*'full_attention', 'sliding_"),
+        ("gemma3", {"rope_parameters": {"sliding_attention": {"factor": 2}}}, "attention.factor"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "'all'.*supports False, 'vision'"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 16}}}, "'per_layer_config'"),
+        ("gemma4", {"per_layer_config": {"2": {"sliding_window": 3}}}, "2.sliding_window'"),
+        ("qwen35", {"attn_output_gate": False}, "'attn_output_gate' is False"),
+        ("qwen35moe", {"mlp_only_layers": [0]}, "'mlp_only_layers'"),
     ],
     ids=str,
 )
@@ -82,6 +98,14 @@ def test_unsupported_config_fields(models, kind, changes, message):
         ("mistral", {"sliding_window": 0}, "'sliding_window' is 0"),
         ("gpt2", {"n_head": 5}, "'n_head' is 5"),
         ("granitemoe", {"num_experts_per_tok": 7}, "7 of 6 experts"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor.* list of 8"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "'no_rope_layers'.* each of 4 layers"),
+        ("gemma3", {"layer_types": ["full_attention"]}, "a list of 3 types"),
+        ("gemma4", {"num_kv_shared_layers": 3, "use_double_wide_mlp": False}, "shared_kv_layers"),
+        ("gemma4moe", {"attention_k_eq_v": False}, "'attention_k_eq_v' is false.* layer 2"),
+        ("qwen35", {"linear_num_value_heads": 5}, "a multiple of the 2 key heads"),
+        ("qwen35", {"linear_num_value_heads": 4}, r"in_proj_qkv.weight' .* \[160, 64\]"),
+        ("qwen35", {"rope_parameters": {"partial_rotary_factor": 0.1}}, "whole pairs"),
     ],
     ids=str,
 )
@@ -123,6 +147,22 @@ def test_unsupported_checkpoint_tensors(models, tmp_path, name, tensor, message)
     edit_weights(folder, {name: tensor})
     with pytest.raises(UnsupportedError, match=message):
         open_source(locate(folder))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_tensor_is_lost_or_missed_unnoticed(models, kind):
+    config = json.loads((models / kind / "config.json").read_text())
+    tensors = Shard(models / kind / "model.safetensors").tensors()
+    for name, tensor in tensors.items():
+        stranger = name.replace(".", ".odd.", 1)
+        longer = replace(tensor, shape=(*tensor.shape[:-1], tensor.shape[-1] + 2))
+        changes = [tensors | {stranger: replace(tensor, origin=stranger)}, tensors | {name: longer}]
+        # Without these, transformers too adds zero or multiplies by one.
+        if not re.search(r"c_\w+\.bias|layer_scalar|per_expert_scale", name):
+            changes.append({key: value for key, value in tensors.items() if key != name})
+        for changed in changes:
+            with pytest.raises(FucinaError):
+                build_graph(*convert_checkpoint(config, changed, "config.json"))
 
 
 @pytest.mark.parametrize(

@@ -91,4 +91,6 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
 
 
 GEMMA3 = Family("gemma3", _convert, _logits)
-MULTIMODAL = Family("gemma3", _convert_multimodal, _logits, ("vision_tower", "multi_modal_projector"))
+MULTIMODAL = Family(
+    "gemma3", _convert_multimodal, _logits, ("vision_tower", "multi_modal_projector")
+)

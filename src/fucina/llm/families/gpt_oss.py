@@ -63,7 +63,6 @@ def _experts(graph: GraphBuilder, settings: Fields, x: Node, block: str) -> Node
 
 def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     settings.assume(**{"rope.scaling.yarn_truncate": False})  # Earlier converters left it out.
-    settings.ignore("rope.scaling.yarn_truncate")
     attention = blocks.RotaryAttention(halves=True, window_period=2, sinks=True)
     return blocks.decoder(graph, settings, _experts, attention, second_norm="post_attention_norm")
 

@@ -126,7 +126,8 @@ def read_rope(
         settings.choice("rope.dimension_count", head_size)
     size = settings.count("rope.dimension_count", head_size)
     base = settings.number("rope.freq_base", 10000.0)
-    settings.ignore("rope.scaling.finetuned")
+    for_yarn = (f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate"))
+    settings.ignore("rope.scaling.finetuned", *for_yarn)
     kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "longrope")
     # Older files have the second key. In both, zero stands for no scaling.
     factors = [name for name in ("rope.scaling.factor", "rope.scale_linear") if settings.get(name)]
