@@ -168,6 +168,12 @@ def test_attention(rig, heads, window, chunks):
     check_attention(rig, heads, np.float16, window, chunks)
 
 
+@pytest.mark.parametrize(("size", "kv_type"), [(512, np.uint8), (304, np.float16)], ids=str)
+def test_runs_of_heads_in_two_parts(rig, size, kv_type):
+    check_attention(rig, Heads(2, 1, size), kv_type, 0, [(20, 66)])
+    assert rig.launched == {"find_runs", "attend_runs"} or rig.device.shared_bytes < 163 << 10
+
+
 @pytest.mark.parametrize("chunks", [[(600, 1)], [(70, 66)]], ids=["token", "run"])
 def test_half_attention_with_scores_past_the_range_of_exp(rig, chunks, monkeypatch):
     normal = rig.normal  # Rounding a query to halves would move such scores too far.

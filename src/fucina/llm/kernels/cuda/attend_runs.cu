@@ -3,15 +3,22 @@
 // Block (x, y) is key head x and a run of tokens; the last runs, which see most, go first. Its rows
 // are the run's tokens times the query heads that share the key head, and a warp owns ROW_TILES
 // tiles of 16. Keys and values pass through shared memory, a page a step, in two stages.
+//
+// The registers hold the sums of 256 elements. Of a larger head, block z mixes part z of the
+// values.
 #include "pages.h"
 
 constexpr int WARP_ROWS = 16 * ROW_TILES, ROWS = THREADS / WARP * WARP_ROWS;
 constexpr int DEPTHS = CEIL_DIV(HEAD_SIZE, 16), PIECES = 2 * DEPTHS; // A piece is 16 bytes.
 constexpr int PITCH = PIECES + 1; // Odd, so that eight rows differ in bank.
+constexpr int VALUE_DEPTHS = CEIL_DIV(VALUE_SIZE, 16), VALUE_PITCH = 2 * VALUE_DEPTHS + 1;
+
+INLINE int first_value() { return VALUE_SIZE < HEAD_SIZE ? blockIdx.z * VALUE_SIZE : 0; }
 
 INLINE uint4 *staged_queries() { return dynamic_shared<uint4>(); }
 INLINE uint4 *staged_keys(int stage) {
-    return staged_queries() + (ROWS + 2 * PAGE * stage) * PITCH;
+    return staged_queries() + (ROWS + 2 * PAGE * stage) * PITCH -
+           PAGE * stage * (PITCH - VALUE_PITCH);
 }
 INLINE uint4 *staged_values(int stage) { return staged_keys(stage) + PAGE * PITCH; }
 
@@ -42,17 +49,20 @@ INLINE void stage_queries(const Operands &op, const Run &run) {
     }
 }
 
-// Stages a page. Positions outside [first, last] may hold anything, and become zeros.
-INLINE void copy_page(uint4 *target, const KV *page, int first, int last) {
+// Stages SIZE elements of each position of a page. Positions outside [first, last] may hold
+// anything, and become zeros.
+template <int SIZE>
+INLINE void copy_page(uint4 *target, const KV *page, int first_element, int first, int last) {
+    constexpr int PIECES = 2 * CEIL_DIV(SIZE, 16), PITCH = PIECES + 1;
     constexpr int ROUNDS = CEIL_DIV(PAGE * PIECES, THREADS);
     Piece codes[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         const int i = round * THREADS + threadIdx.x, slot = i / PIECES, piece = i % PIECES;
         if (PAGE * PIECES % THREADS && slot >= PAGE)
             break;
-        const bool inside = HEAD_SIZE % 16 == 0 || 8 * piece < HEAD_SIZE;
+        const bool inside = SIZE % 16 == 0 || 8 * piece < SIZE;
         const bool wanted = inside && first <= slot && slot <= last;
-        const int index = slot * HEAD_SIZE + (inside ? 8 * piece : 0);
+        const int index = slot * HEAD_SIZE + first_element + (inside ? 8 * piece : 0);
         if constexpr (!QUANTISED_KV)
             copy_async(target + slot * PITCH + piece, page + index, wanted);
         else if (wanted)
@@ -69,14 +79,15 @@ INLINE void copy_page(uint4 *target, const KV *page, int first, int last) {
 INLINE void copy_step(const KeyPages &keys, int step, int first, int last) {
     const int start = step * PAGE;
     const KV *page = keys.holding(start);
-    copy_page(staged_keys(step % 2), page, first - start, last - start);
-    copy_page(staged_values(step % 2), page + VALUES_OFFSET, first - start, last - start);
+    copy_page<HEAD_SIZE>(staged_keys(step % 2), page, 0, first - start, last - start);
+    copy_page<VALUE_SIZE>(staged_values(step % 2), page + VALUES_OFFSET, first_value(),
+                          first - start, last - start);
     commit_copies();
 }
 
 // A warp's rows. Of each tile, a lane has rows `lane / 4` and `lane / 4 + 8`: its sides 0 and 1.
 class Attention {
-    float mixed[ROW_TILES][2 * DEPTHS][4] = {};
+    float mixed[ROW_TILES][2 * VALUE_DEPTHS][4] = {};
     float best[ROW_TILES][2], total[ROW_TILES][2] = {}; // The total of this lane's positions.
     using Scores = float[ROW_TILES][PAGE / 8][4];
 
@@ -138,15 +149,15 @@ class Attention {
     }
 
     METHOD void mix(const Scores &weights, const uint4 *values) {
-        const uint4 *value = values + lane_index() % 16 * PITCH + lane_index() / 16;
+        const uint4 *value = values + lane_index() % 16 * VALUE_PITCH + lane_index() / 16;
         UNROLL for (int octet = 0; octet < PAGE / 8; octet += 2) {
             half2 w[ROW_TILES][4], v[4];
             UNROLL for (int i = 0; i < 4 * ROW_TILES; i++) {
                 const float *pair = weights[i / 4][octet + i / 2 % 2] + i % 2 * 2;
                 w[i / 4][i % 4] = to_half2(pair[0], pair[1]);
             }
-            UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
-                load_matrices_transposed(v, value + 8 * octet * PITCH + 2 * depth);
+            UNROLL for (int depth = 0; depth < VALUE_DEPTHS; depth++) {
+                load_matrices_transposed(v, value + 8 * octet * VALUE_PITCH + 2 * depth);
                 UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                     mma(mixed[tile][2 * depth], w[tile], v[0], v[1]);
                     mma(mixed[tile][2 * depth + 1], w[tile], v[2], v[3]);
@@ -175,8 +186,9 @@ class Attention {
             const float inverse = 1 / (warp_sum<4>(total[tile][side]) + sink);
             if (row >= run.rows)
                 continue;
-            float2 *out = reinterpret_cast<float2 *>(op.out + run.offset(row)) + lane_index() % 4;
-            UNROLL for (int piece = 0; piece < HEAD_SIZE / 8; piece++) {
+            float2 *out = reinterpret_cast<float2 *>(op.out + run.offset(row) + first_value()) +
+                          lane_index() % 4;
+            UNROLL for (int piece = 0; piece < VALUE_SIZE / 8; piece++) {
                 const float *pair = mixed[tile][piece] + 2 * side;
                 out[4 * piece] = make_float2(inverse * pair[0], inverse * pair[1]);
             }

@@ -1,5 +1,7 @@
 """Lowers attention: token by token in a small step, and by runs of tokens in a large one."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
@@ -14,7 +16,7 @@ _MOST_SINGLE_TOKENS = 64
 _MOST_RUN_HEADS = 64
 """The rows of the smallest block of `attend_runs`, which must hold one token's group of heads."""
 _MOST_WHOLE_SIZE = 256
-"""The registers hold no larger head. `attend_tokens` alone takes one, in two parts."""
+"""The registers hold no larger head. One of up to twice the size is taken in two parts."""
 
 BATCH = (
     reads("count", np.int32, (1,)),
@@ -70,7 +72,8 @@ def lower_attention(context: Context, op: Attend) -> list[Launch]:
     if (
         context.deterministic
         or capacity <= _MOST_SINGLE_TOKENS
-        or heads.size > _MOST_WHOLE_SIZE
+        or _RunBlock(heads.size).shared_bytes > context.gpu.shared_bytes
+        or (heads.size > _MOST_WHOLE_SIZE and heads.size % 16)
         or heads.query > _MOST_RUN_HEADS * heads.kv
     ):
         return [_by_tokens(context, op)]
@@ -102,14 +105,37 @@ def _by_tokens(context: Context, op: Attend) -> Launch:
     )
 
 
+@dataclass(frozen=True)
+class _RunBlock:
+    head_size: int
+    warps: int = 4
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.head_size, _MOST_WHOLE_SIZE)
+
+    @property
+    def row_tiles(self) -> int:
+        """As many sums as the registers hold."""
+        return 2 if self.head_size <= 128 else 1
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        """The queries, and two pages each of keys and of values."""
+        key, value = (2 * round_up(self.head_size // n, 16) + 16 for n in (1, self.parts))
+        return (self.rows + 2 * PAGE) * key + 2 * PAGE * value
+
+
 def _by_runs(context: Context, op: Attend) -> list[Launch]:
     batch, heads, capacity = op.batch, op.kv.heads, op.out.shape[0]
-    warps, row_tiles = 4, 2 if heads.size <= 128 else 1  # As many sums as the registers hold.
-    rows = 16 * row_tiles * warps
-    shared_bytes = (rows + 4 * PAGE) * (2 * round_up(heads.size, 16) + 16)
+    block = _RunBlock(heads.size)
 
     # A sequence's tokens may begin and end with a run that is not full.
-    run_tokens = rows // (heads.query // heads.kv)
+    run_tokens = block.rows // (heads.query // heads.kv)
     most_runs = min(capacity // run_tokens + 2 * batch.page_table.shape[0], capacity)
     runs = context.workspace((1,), np.int32)
     starts = context.workspace((capacity + 1,), np.int32)
@@ -121,8 +147,13 @@ def _by_runs(context: Context, op: Attend) -> list[Launch]:
         runs=runs,
         starts=starts,
     )
-    grid = Grid((heads.kv, most_runs), 32 * warps, shared_bytes)
-    return [find, _bind(_ATTEND_RUNS, op, grid, {"ROW_TILES": row_tiles}, runs=runs, starts=starts)]
+    blocks = (heads.kv, most_runs, block.parts)
+    grid = Grid(blocks, 32 * block.warps, block.shared_bytes)
+    constants: dict[str, Constant] = {
+        "ROW_TILES": block.row_tiles,
+        "VALUE_SIZE": heads.size // block.parts,
+    }
+    return [find, _bind(_ATTEND_RUNS, op, grid, constants, runs=runs, starts=starts)]
 
 
 def _bind(
