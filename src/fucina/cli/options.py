@@ -31,6 +31,14 @@ VariantOption = Annotated[
         help="A stage's variant, or your edit of its kernel. `fucina check --list` names them.",
     ),
 ]
+GpuMemoryOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most GPU memory to use, such as 8G. What does not fit runs on the CPU.",
+        show_default=False,
+    ),
+]
 DeterministicOption = Annotated[
     bool,
     typer.Option(

@@ -11,6 +11,7 @@ from fucina.cli import replies
 from fucina.cli.options import (
     DeterministicOption,
     DeviceOption,
+    GpuMemoryOption,
     JsonOption,
     KvOption,
     ModelArgument,
@@ -57,6 +58,7 @@ def run_command(
     lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
+    gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -76,6 +78,7 @@ def run_command(
         threads=threads,
         context=context,
         deterministic=deterministic,
+        gpu_memory=gpu_memory,
         draft=draft,
         lookup=lookup,
     ) as loaded:

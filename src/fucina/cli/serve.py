@@ -8,6 +8,7 @@ import typer
 from fucina.cli.options import (
     DeterministicOption,
     DeviceOption,
+    GpuMemoryOption,
     KvOption,
     QuantOption,
     ThreadsOption,
@@ -79,6 +80,7 @@ def serve_command(
     ] = None,
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
+    gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
     """Serve models to clients of OpenAI's and Anthropic's APIs.
@@ -105,6 +107,7 @@ def serve_command(
     )
     settings = LoadSettings(
         *(device, quant, kv, threads, context, deterministic, draft, lookup),
+        gpu_memory=gpu_memory,
         chat_template=None if chat_template is None else read_template(chat_template),
         memory=None if memory is None else parse_size(memory, "--memory"),
         queue=queue,

@@ -7,6 +7,7 @@ from fucina.llm.bench import shapes
 from fucina.llm.families import trace_graph
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels import reference
+from fucina.llm.kernels.cuda import layout
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.memory import Limits
 
@@ -27,6 +28,15 @@ def test_random_weights_are_centred_and_keep_activations_near_one(weight_format)
     values = reference.weight_values(weight_format, low ^ (noise & (low ^ high))) * 1024**0.5
     assert abs(values.mean()) < 0.03
     assert 0.5 < values.std() < 1.5
+
+
+@pytest.mark.parametrize("weight_format", FORMATS.values(), ids=str)
+def test_the_cuda_layout_only_moves_the_bits_that_may_be_random(weight_format):
+    low, high = shapes._bounds(weight_format, 512)
+    flips = np.random.default_rng(0).integers(0, 256, low.shape, np.uint8) & (low ^ high)
+    first, last, between = (layout.pack(weight_format, rows) for rows in (low, high, low ^ flips))
+    assert not ((first ^ between) & ~(first ^ last)).any()
+    assert np.bitwise_count(first ^ between).sum() == np.bitwise_count(flips).sum()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole models on the CUDA backend: its deterministic mode, and layers of full width."""
+"""Whole models on the CUDA backend: float16, the deterministic mode, and layers of full width."""
 
 from functools import partial
 
@@ -36,6 +36,32 @@ def text(length):
     return np.random.default_rng(0).integers(0, VOCABULARY, length).tolist()
 
 
+@pytest.fixture(params=[pytest.param("simulated", marks=pytest.mark.slow), "cuda"])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize(
+    ("kind", "used"),
+    [
+        ("gemma4", ""),
+        ("phi3", ""),
+        ("gpt_oss", "num_experts_per_tok"),
+        ("gemma4moe", "top_k_experts"),
+        ("qwen35moe", "num_experts_per_tok"),
+    ],
+)
+def test_families_agree_with_transformers_on_the_tensor_cores(gpu, tmp_path, kind, used):
+    """Every expert is used: in so short a text, one near-tied route would decide the mean."""
+    tokens = text(110)
+    expected = reference_logits(
+        tiny_checkpoint(kind, tmp_path, **{used: 6} if used else {}), tokens
+    )
+    artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))
+    engine = start_engine(artifact, gpu, Limits())
+    assert mean_kl(expected, chunked_logits(engine, tokens, [100, 1, 1, 8])) < 1e-3
+
+
 def check_deterministic(device, folder, kind, settings, chunkings):
     tiny_checkpoint(kind, folder, **settings)
     artifact = read_gguf(compile_artifact(folder, folder / "model.gguf", "Q4_0"))
@@ -54,6 +80,13 @@ def test_deterministic_logits_in_the_simulator(simulated, tmp_path):
     check_deterministic(simulated, tmp_path, "llama", shape(64, 2, 1, 32, 512, 1), [[4], [3, 1]])
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen35moe"])
+def test_deterministic_logits_with_sinks_or_recurrent_state(gpu, tmp_path, kind):
+    check_deterministic(
+        gpu, tmp_path, kind, {"max_position_embeddings": 1024}, [[20], [1, 8, 3, 8]]
+    )
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3moe"])
 def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind):
     chunkings = [[128] * 4, [1, 7, 16, 30, 60, 128, 128, 128, 13, 1]]
@@ -69,14 +102,31 @@ def test_deterministic_logits_are_the_same_bits_in_any_step(cuda, tmp_path, kind
 ROUNDS, ROWS = 4, 128
 LONGEST = ROUNDS * (CudaBackend.buckets[-1] // 2 + 1)
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+BIASED_EXPERTS = {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
+LARGE_HEADS = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+}
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 full_width = pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("llama", shape(2048, 32, 32, 64, 8192)),
         ("llama", shape(4096, 32, 8, 128, 14336)),
         ("qwen3moe", shape(2048, 32, 4, 128, 768, **EXPERTS)),
+        ("gpt_oss", shape(2880, 64, 8, 64, 2880, **BIASED_EXPERTS)),
+        ("gemma4", shape(1536, 8, 1, 256, 6144, layers=4, **LARGE_HEADS)),
+        ("qwen35", shape(2048, 16, 2, 256, 6144, **RECURRENT)),
     ],
-    ids=["1.7b", "8b", "30b-a3b"],
+    ids=["1.7b", "8b", "30b-a3b", "sinks", "large-heads", "recurrent"],
 )
 
 

@@ -8,6 +8,7 @@ from fucina.cli import replies
 from fucina.cli.options import (
     DeterministicOption,
     DeviceOption,
+    GpuMemoryOption,
     KvOption,
     ModelArgument,
     QuantOption,
@@ -39,6 +40,7 @@ def chat_command(
     lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
+    gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
     """Talk with a model. Type /help there for its commands.
@@ -73,6 +75,7 @@ def chat_command(
         threads=threads,
         context=context,
         deterministic=deterministic,
+        gpu_memory=gpu_memory,
         draft=draft,
         lookup=lookup,
     )

@@ -1,6 +1,7 @@
 """Well-known model shapes with random weights, made on the device, for measuring speed."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from fucina.device import Buffer, Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.llm.compiler.graph import Graph, Matrix
+from fucina.llm.compiler.stages import DeltaStage
 from fucina.llm.families import trace_graph
-from fucina.llm.formats import F32, FORMATS, Q4_K, Q5_K, Q6_K, Format
+from fucina.llm.formats import F32, FORMATS, MXFP4, Q4_K, Q5_K, Q6_K, Q8_0, Format
 from fucina.llm.kernels import backend_for
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.kernels.blocks import CODINGS
@@ -29,6 +31,13 @@ class Shape:
     vocabulary: int
     tied: bool = False
     experts: tuple[int, int] | None = None  # all, used
+    architecture: str = "llama"
+    settings: Mapping[str, object] = field(default_factory=dict, hash=False)
+    biased: tuple[str, ...] = ()  # The matrices of a layer that have biases.
+
+    def graph(self) -> Graph:
+        biases = [f"blk.{i}.{name}.bias" for i in range(self.layers) for name in self.biased]
+        return trace_graph(self.metadata(), {*biases, *([] if self.tied else ["output.weight"])})
 
     def metadata(self) -> dict[str, object]:
         settings = {
@@ -43,24 +52,35 @@ class Shape:
             "attention.layer_norm_rms_epsilon": 1e-5,
             "rope.freq_base": 500000.0,
         }
-        architecture = "llama"
         if self.experts:
-            architecture, (count, used) = "qwen3moe", self.experts
-            settings |= {"expert_count": count, "expert_used_count": used}
-        named = {f"{architecture}.{key}": value for key, value in settings.items()}
-        return {"general.architecture": architecture, **named}
+            settings |= {"expert_count": self.experts[0], "expert_used_count": self.experts[1]}
+        named = {
+            f"{self.architecture}.{key}": value
+            for key, value in {**settings, **self.settings}.items()
+        }
+        return {"general.architecture": self.architecture, **named}
 
 
 SHAPES = {
     "1.7b": Shape("SmolLM2-1.7B", 24, 2048, (32, 32, 64), 8192, 49152, tied=True),
     "8b": Shape("Llama-3.1-8B", 32, 4096, (32, 8, 128), 14336, 128256),
-    "30b-a3b": Shape("Qwen3-30B-A3B", 48, 2048, (32, 4, 128), 768, 151936, experts=(128, 8)),
+    "30b-a3b": Shape(
+        "Qwen3-30B-A3B",
+        48,
+        2048,
+        (32, 4, 128),
+        768,
+        151936,
+        experts=(128, 8),
+        architecture="qwen3moe",
+    ),
 }
-_MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K}
+_MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K, "MXFP4_MOE": Q8_0}
 
 # Random attention adds much the same mean to every token. At full strength that soon outweighs what
 # tells tokens apart, and they all choose the same few experts.
 _ROUTED_ATTENTION_GAIN = 1 / 16
+_DECAY_RATE = -0.1
 
 # The float16 fields of a block, by offset, for weights with a mean of 0 and a spread of about 1.
 SCALES: dict[str, dict[int, float]] = {
@@ -93,15 +113,17 @@ def find_shape(name: str) -> Shape:
 def random_engine(
     shape: Shape, quant: str, device: Device, limits: Limits, deterministic: bool = False
 ) -> Engine:
-    graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
+    graph = shape.graph()
     formats = choose_formats(graph, quant, shape)
     return Engine(graph, formats, backend_for(device, deterministic), random_weights, limits)
 
 
 def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:
     return {
-        name: F32 if len(dims) == 1 or "ffn_gate_inp" in name else _format_of(name, quant, shape)
-        for name, dims in graph.weights.items()
+        name: F32
+        if name in graph.vectors or "ffn_gate_inp" in name
+        else _format_of(name, quant, shape)
+        for name in graph.weights
     }
 
 
@@ -111,6 +133,8 @@ def _format_of(tensor: str, quant: str, shape: Shape) -> Format:
         return FORMATS[quant]
     if quant not in _MIXTURES:
         raise InputError(f"A shape can be {', '.join([*FORMATS, *_MIXTURES])}; not {quant!r}.")
+    if quant == "MXFP4_MOE":
+        return MXFP4 if "_exps." in tensor else Q8_0
     if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
         return Q6_K
     if ".attn_v." in tensor or ".ffn_down" in tensor:
@@ -124,12 +148,14 @@ def random_weights(placement: Placement) -> Buffer:
     backend, device = placement.backend, placement.backend.device
     weights = device.allocate((placement.size,), np.uint8)
     patterns: dict[tuple[Format, int], tuple[Buffer, Buffer]] = {}
-    routed = any(isinstance(weight, Matrix) and weight.experts for weight in placement.spans)
+    routed = any("_exps." in tensor for tensor in placement.formats)  # On whichever device.
+    rates = {stage.rule.rates for stage in placement.stages if isinstance(stage, DeltaStage)}
     launches = []
     for seed, (weight, span) in enumerate(placement.spans.items()):
         if not isinstance(weight, Matrix):
             gain = _ROUTED_ATTENTION_GAIN if routed and ".attn_norm." in weight.tensor else 1
-            device.write(placement.vector(weights, weight), np.full(weight.size, gain, np.float32))
+            value = _DECAY_RATE if weight in rates else 0 if ".bias" in weight.tensor else gain
+            device.write(placement.vector(weights, weight), np.full(weight.size, value, np.float32))
             continue
         key = weight_format, _ = placement.formats[weight.tensor], weight.columns
         if key not in patterns:
