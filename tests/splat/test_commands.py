@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,6 +63,14 @@ def test_eval_scores_the_pictures_that_render_writes(
 def test_bad_options_are_explained(trained, small_scene, options, message):
     with pytest.raises(InputError, match=message):
         invoke("eval", trained, small_scene, *options)
+
+
+def test_train_takes_variants(trained, small_scene, tmp_path):
+    options = ("train", small_scene, "-o", tmp_path, "--steps", 80, "--variant", "sort=host")
+    with pytest.raises(InputError, match="fused, per-tensor, not 'slow'"):
+        invoke(*options, "--variant", "adam=slow")
+    invoke(*options)
+    assert (tmp_path / "splats.ply").read_bytes() == Path(trained).read_bytes()
 
 
 def test_the_demo_saves_truth_beside_result(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from PIL import Image
 
 from fucina.errors import FormatError, InputError
 from fucina.evidence import stored
+from fucina.evidence.ab import compare
 from fucina.evidence.gates import overall
 from fucina.evidence.variants import Choices, Edit, Risk
 from fucina.splat import kernels, train
@@ -96,7 +97,9 @@ def test_a_variant_with_less_work_that_loses_half_a_decibel_is_rejected(cpu, wor
     (gate,) = workload.judge(DEFAULTS, cut, Risk.LOWER_PRECISION, 600)
     assert gate.outcome == "failed"
     assert 0.4 < float(gate.detail.split()[0]) < 0.7
-    assert overall(workload.judge(DEFAULTS, cut, cut.risk_against(DEFAULTS), 600)) == "failed"
+    comparison = compare(workload, DEFAULTS, cut, seconds=0)
+    assert comparison.verdict == "reject"
+    assert "fails the gate on one picture" in comparison.reason
 
 
 def test_short_runs_find_a_backward_pass_that_harms_only_training(workload):
@@ -196,7 +199,7 @@ def test_a_scene_is_told_from_other_things(small_scene, tmp_path):
 
 def test_train_takes_stored_variants_and_then_its_own(cpu, small_scene, tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "_path", lambda: tmp_path / "variants.json")
-    stored.store(JOB.name, cpu, DEFAULTS.but({"ssim": "separate", "adam": "per-tensor"}))
+    stored.store(JOB, cpu, {"ssim": "separate", "adam": "per-tensor"})
     launched = []
     monkeypatch.setattr(
         Trainer,

@@ -20,6 +20,8 @@ POOL_BYTES = 4 << 30
 
 def read_views(views: Sequence[View], cameras: Sequence[Camera]) -> Iterator[Array]:
     """Yield each view's pixels at the size of its camera, decoding a few side by side."""
+    if not views:
+        return
     threads = usable_cores()
     widths, heights = [c.width for c in cameras], [c.height for c in cameras]
     with ThreadPoolExecutor(threads) as pool:
