@@ -46,6 +46,18 @@ INLINE vf32 look_up(const float table[16], vi32 index) {
 #endif
 }
 
+// Lanes of `a` and `b` in turn, from their lower halves or from their upper ones.
+INLINE vf32 interleave(vf32 a, vf32 b, bool upper) {
+    const vi32 lanes = lane_indices(), index = (lanes >> 1) + upper * LANES / 2;
+#ifdef __clang__
+    vf32 mixed;
+    for_each_lane(i) mixed[i] = (i % 2 ? b : a)[index[i]];
+    return mixed;
+#else
+    return __builtin_shuffle(a, b, index + (lanes & 1) * LANES);
+#endif
+}
+
 INLINE vi32 nearest_code(vf32 v) {
 #if TABLE
     vi32 code = (v > MIDPOINTS[8]) & 8;

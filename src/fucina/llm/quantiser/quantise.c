@@ -130,25 +130,42 @@ INLINE void aim_group(Group *group, vf32 (*pull)[VECTORS], int v, vf32 *moves) {
 static void store_group(const Operands *op, int64_t row, int64_t first, const Group *group,
                         Grid stored, const vi32 *codes, vf32 loss) {
     const int32_t *order = op->order + first;
-    const Grid halves = NESTED ? group->units : stored;
-    for (int lane = 0; lane < LANES && row + lane < op->rows; lane++) {
-        const int64_t start = (row + lane) * op->columns, place = start + order[0];
-        uint8_t *out = op->codes + start;
-        for (int k = 0; k < GROUP; k++)
-            out[order[k]] = (uint8_t)codes[k][lane];
-        op->scales[place / BLOCK] = float_to_half(halves.scale[lane]);
+    vi32 quads[GROUP / 4] = {0};
+    for (int k = 0; k < GROUP; k++) {
+        const unsigned column = (unsigned)order[k] % GROUP;
+        quads[column / 4] |= (vi32)((vu32)codes[k] << column % 4 * 8);
+    }
+    int32_t words[GROUP / 4][LANES], factors[2][LANES];
+    half halves[2][LANES];
+    float losses[LANES];
+    memcpy(words, quads, sizeof words);
+    store_f16(halves[0], NESTED ? group->units.scale : stored.scale);
+    store_f16(halves[1], NESTED ? group->units.offset : stored.offset);
+    store_i32(factors[0], round_to_i32(stored.scale));
+    store_i32(factors[1], round_to_i32(stored.offset));
+    store_f32(losses, loss);
+
+    const Operands out = *op; // Else each byte that is stored might have changed a pointer.
+    uint64_t place = row * out.columns + order[0] / GROUP * GROUP;
+    for (int lane = 0; lane < MIN(LANES, out.rows - row); lane++, place += out.columns) {
+        UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+            memcpy(out.codes + place + 4 * quad, &words[quad][lane], 4);
+        }
+        out.scales[place / BLOCK] = halves[0][lane];
         if (OFFSET)
-            op->minimums[place / BLOCK] = float_to_half(halves.offset[lane]);
+            out.minimums[place / BLOCK] = halves[1][lane];
         if (NESTED)
-            op->group_scales[place / GROUP] = (int8_t)stored.scale[lane];
+            out.group_scales[place / GROUP] = (int8_t)factors[0][lane];
         if (NESTED && OFFSET)
-            op->group_minimums[place / GROUP] = (int8_t)stored.offset[lane];
-        op->losses[row + lane] += loss[lane];
+            out.group_minimums[place / GROUP] = (int8_t)factors[1][lane];
+        out.losses[row + lane] += losses[lane];
     }
 }
 
 static void quantise_group(const Operands *op, Strip strip, int64_t row, int64_t first) {
-    Group group = {.stride = op->columns};
+    Group group;
+    group.stride = op->columns;
+    group.units = (Grid){0};
     vf32 pull[GROUP][VECTORS], moves[GROUP], errors[GROUP][SIDE_BY_SIDE], loss;
     if (FEEDBACK) {
         group.triangle = op->triangle + first * op->columns + first;
@@ -203,14 +220,34 @@ static void choose_units(const Operands *op, Strip strip) {
             strip.units[block][v] = block_units(strip.units[block][v], FEEDBACK ? 1.1f : 1);
 }
 
+// Turns a square of vectors over, by interleaving its halves once for each bit of LANES.
+INLINE void transpose(vf32 square[LANES]) {
+    UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+        vf32 mixed[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) {
+            mixed[i] = interleave(square[i / 2], square[i / 2 + LANES / 2], i % 2);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) { square[i] = mixed[i]; }
+    }
+}
+
 // Rows past the matrix's end repeat its last.
 static void load_strip(const Operands *op, Strip strip, int64_t row) {
-    for (int64_t first = 0; first < op->columns; first += GROUP) {
-        float *out = (float *)strip.columns[first];
-        for (int r = 0; r < STRIP; r++) {
-            const float *weights = op->weights + MIN(row + r, op->rows - 1) * op->columns;
+    for (int v = 0; v < VECTORS; v++) {
+        for (int64_t first = 0; first < op->columns; first += GROUP) {
+            const float *weights = op->weights + op->order[first] / GROUP * GROUP;
+            vf32 columns[GROUP];
+            for (int k = 0; k < GROUP; k += LANES) {
+                vf32 square[LANES];
+                UNROLL for (int r = 0; r < LANES; r++) {
+                    const int64_t source = MIN(row + v * LANES + r, op->rows - 1);
+                    square[r] = load_f32(weights + source * op->columns + k);
+                }
+                transpose(square);
+                memcpy(columns + k, square, sizeof square);
+            }
             for (int k = 0; k < GROUP; k++)
-                out[k * STRIP + r] = weights[op->order[first + k]];
+                strip.columns[first + k][v] = columns[(unsigned)op->order[first + k] % GROUP];
         }
     }
     memset(op->losses + row, 0, MIN(STRIP, op->rows - row) * sizeof *op->losses);
