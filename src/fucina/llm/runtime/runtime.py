@@ -110,7 +110,8 @@ class Runtime(Requests):
 
     def cancel(self, reply: Reply) -> None:
         """Have the next step end the reply. It does not wait for that."""
-        reply.cancelled = True
+        if not reply.done:
+            reply.cancelled = True
 
     def advance(self, unless: Callable[[], bool] = bool) -> list[Reply]:
         """Run a step, and return the replies that got tokens or ended.

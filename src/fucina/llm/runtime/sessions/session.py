@@ -189,7 +189,7 @@ class Turn:
         sampler = SamplerState(reply.sampler.seed, reply.sampler.position)
         after = self._before.after([*self._added, message], reply.prompt + reply.token_ids, sampler)
         with session._lock:
-            if session._turn() is not self or not reply.done or reply.error:
+            if session._turn() is not self or not reply.done or reply.error or reply.cancelled:
                 raise ValueError("only an open turn with a finished reply can be committed")
             if save:
                 session._store.save(session, after)
