@@ -13,7 +13,7 @@ from fucina.llm.artifact import compile_artifact
 from fucina.llm.bench.shapes import SHAPES, choose_formats
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.compiler.stages import ExpertsStage, QkvStage
-from fucina.llm.families import build_graph, trace_graph
+from fucina.llm.families import build_graph
 from fucina.llm.gguf import read_gguf
 from fucina.llm.kernels import backend_for
 from fucina.llm.runtime import loading, parts
@@ -32,10 +32,6 @@ GB = 10**9
 TEXT = np.random.default_rng(0).integers(0, VOCABULARY, 45).tolist()
 
 
-def traced(name):
-    return trace_graph(SHAPES[name].metadata(), ("output.weight",))
-
-
 def tensors(stages):
     return {weight.tensor for stage in stages for weight in weights_of(stage)}
 
@@ -52,7 +48,7 @@ def tiny(tmp_path_factory):
 
 
 def test_experts_leave_first_then_layers_and_the_head_last():
-    stages = fuse(traced("30b-a3b"))
+    stages = fuse(SHAPES["30b-a3b"].graph())
     order = splits(stages)
     assert all(a.on_cpu < b.on_cpu for a, b in pairwise(order))
     assert [order[i].description for i in (0, 47, 48, 95, 96)] == [
@@ -72,7 +68,7 @@ def test_experts_leave_first_then_layers_and_the_head_last():
     ("room", "words"), [(162, "1 of 32"), (150, "3 of 32"), (1, "32 of 32"), (0, "the whole")]
 )
 def test_the_least_split_that_fits_is_chosen(room, words):
-    stages = fuse(traced("8b"))  # Five in a layer, the lookup, the turns and the head.
+    stages = fuse(SHAPES["8b"].graph())  # Five in a layer, the lookup, the turns and the head.
     assert choose_split(stages, lambda kept: len(kept) <= room).description.startswith(words)
 
 
@@ -99,7 +95,7 @@ def lay_out(monkeypatch):
     """Plan a full-size shape for a GPU and a CPU with so much free. Nothing is allocated."""
 
     def layout(name, offload, gpu_free=80 * GB, cpu_free=64 * GB, context=None):
-        gpu, graph = SimulatedCuda(132, hopper=True), traced(name)
+        gpu, graph = SimulatedCuda(132, hopper=True), SHAPES[name].graph()
         gpu.free_bytes = lambda: gpu_free
         monkeypatch.setattr(host, "available_memory", lambda: cpu_free)
         formats = choose_formats(graph, "Q4_K_M", SHAPES[name])
@@ -174,8 +170,8 @@ def assert_close(logits, expected):
     [
         ("llama", "1 of 2 layers"),
         ("llama", "2 of 2 layers"),
-        ("gpt_oss", "the experts of 2 of 2 layers"),
-        ("gemma4", "2 of 5 layers"),
+        pytest.param("gpt_oss", "the experts of 2 of 2 layers", marks=pytest.mark.slow),
+        pytest.param("gemma4", "2 of 5 layers", marks=pytest.mark.slow),
         ("qwen35moe", "all experts and 1 of 3 layers"),
     ],
 )

@@ -14,6 +14,7 @@ from fucina.llm.server.models import Models, Served
 from fucina.llm.sources import Folder, GgufPath, locate, open_source, registry
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text.template import MAX_TEMPLATE_CHARACTERS, check
+from fucina.sizes import parse_size
 
 
 def catalogue(sources: Sequence[str], settings: LoadSettings, unload_after: float | None) -> Models:
@@ -39,7 +40,7 @@ def catalogue(sources: Sequence[str], settings: LoadSettings, unload_after: floa
         several.append(
             Served(name, partial(_open, source, own, context), context, lasting_name(source))
         )
-    return Models(several, settings.memory or _free_bytes(settings), unload_after)
+    return Models(several, _budget(settings), unload_after)
 
 
 def _name_of(source: str) -> str:
@@ -55,14 +56,19 @@ def _name_of(source: str) -> str:
 def _open(
     source: str, settings: LoadSettings, whole: int | None, memory: int | None, shared: bool
 ) -> Runtime:
+    """A model that shares the GPU is not split for that: the others are unloaded."""
     context = whole if shared else settings.context
-    return open_runtime(source, replace(settings, context=context, memory=memory))
+    own = replace(settings, context=context, memory=memory, may_split=not shared)
+    return open_runtime(source, own)
 
 
-def _free_bytes(settings: LoadSettings) -> int:
+def _budget(settings: LoadSettings) -> int:
     """Asked once: pools fill slowly, so what is free later says nothing of what is promised."""
     with open_device(settings.device, settings.threads) as device:
-        return device.free_bytes()
+        budget = settings.memory or device.free_bytes()
+    if settings.gpu_memory is None or device.backend == "cpu":
+        return budget
+    return min(budget, parse_size(settings.gpu_memory, "--gpu-memory"))
 
 
 def read_template(path: Path) -> str:
