@@ -1,7 +1,5 @@
 """`fucina bench`: the speed of prompts and of decoding."""
 
-import json
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,8 +12,10 @@ from fucina.cli.options import (
     KvOption,
     RevisionOption,
     ThreadsOption,
+    VariantOption,
 )
-from fucina.cli.output import columns, print_lines
+from fucina.cli.output import columns
+from fucina.cli.recording import RecordOption, ShapeOption, publish, require_writable
 from fucina.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 
 def bench_command(
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
-    shape: Annotated[
-        str | None, typer.Option(help="In place of a model, random weights: 1.7b, 8b or 30b-a3b.")
-    ] = None,
+    shape: ShapeOption = None,
     quant: Annotated[
         str | None,
         typer.Option(
@@ -46,6 +44,8 @@ def bench_command(
     revision: RevisionOption = None,
     kv: KvOption = "f16",
     deterministic: DeterministicOption = False,
+    variant: VariantOption = None,
+    record: RecordOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
@@ -65,18 +65,16 @@ def bench_command(
         raise InputError("A shape has no revision. Leave out --revision.")
     name = shape if model is None else str(at_revision(model, revision))
     work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic)
-    with open_device(device, threads) as opened:
+    require_writable(record)
+    with open_device(device, threads, variant or ()) as opened:
         bench = bench_model if shape is None else bench_shape
-        report = bench(name or "", quant, opened, work)
-    print_lines([json.dumps(asdict(report))] if as_json else _lines(report, profile))
+        made = bench(name or "", quant, opened, work)
+    publish(made, record, as_json, _lines(made.results, profile))
 
 
 def _lines(report: "Report", profile: bool) -> list[str]:
-    model, work = report.model, report.workload
-    lines = [
-        f"{model.name}, {model.quant}, {model.weights} weights, {work.kv} keys and values",
-        f"{report.device}: {report.hardware}{', deterministic' * work.deterministic}",
-    ]
+    work = report.workload
+    lines = ["Deterministic"] * work.deterministic
     lines += [f"Split: {report.split}"] if report.split else []
     for name, speed in report.speeds.items():
         tokens = f"{speed.tokens_per_second:,.1f} tokens/s"

@@ -85,7 +85,8 @@ class Record:
         lines = [f"{self.machine.backend}: {self.machine.hardware}"]
         if subject := self.subject:
             settings = "".join(f", {key} {value}" for key, value in subject.settings.items())
-            lines.insert(0, f"{subject.name}, {subject.weights} weights{settings}")
+
+            lines.insert(0, f"{subject.name}{settings}, {subject.weights} weights")
             for choices in self.variants.values():
                 lines.append("Variants: " + ", ".join(f"{k}={v}" for k, v in choices.items()))
         return lines
