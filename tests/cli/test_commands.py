@@ -101,17 +101,15 @@ def test_a_missing_gpu_is_an_error_and_devices_explains_it(command, artifact):
 def test_bench_says_whether_the_weights_are_real(command, artifact, monkeypatch):
     monkeypatch.setitem(shapes.SHAPES, "small", shapes.Shape("Small", 2, 64, (4, 2, 16), 160, 384))
     sizes = ("--prompt", 70, "--decode", 3, "--depth", 40, "--repeats", 2, "--device", "cpu")
-    real = json.loads(command("bench", artifact, *sizes, "--batch", 3, "--json")[1])
-    assert (real["model"]["weights"], real["model"]["quant"], real["version"]) == (
-        "real",
-        "Q8_0",
-        1,
-    )
+    record = json.loads(command("bench", artifact, *sizes, "--batch", 3, "--json")[1])
+    subject, real = record["subject"], record["results"]
+    assert (record["kind"], record["version"]) == ("bench", 1)
+    assert (subject["weights"], subject["settings"]) == ("real", {"quant": "Q8_0"})
     assert [len(speed["repeats"]) for speed in real["speeds"].values()] == [2, 2]
     matrices = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 160 * 64) + 384 * 64
     assert real["bytes_per_step"] == matrices * 34 / 32 + 3 * 41.5 * (2 * 2 * 32 * 2)
     _, out, _ = command("bench", "--shape", "small", *sizes, "--profile")
-    assert "The shape of Small, Q8_0, random weights" in out
+    assert "The shape of Small, quant Q8_0, random weights" in out
     assert "% of the measured" in out
     assert "attend" in out
 

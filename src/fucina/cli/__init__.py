@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli import artifacts, bench, chat, devices, models, run, serve, sessions, splat
+from fucina.cli import (
+    artifacts,
+    bench,
+    chat,
+    check,
+    devices,
+    models,
+    quality,
+    run,
+    serve,
+    sessions,
+    splat,
+    tuning,
+)
 from fucina.cli.output import printable
 from fucina.errors import FucinaError
 from fucina.progress import log
@@ -22,7 +35,12 @@ app.command("serve")(serve.serve_command)
 app.command("compile")(artifacts.compile_command)
 app.command("inspect")(artifacts.inspect_command)
 app.command("verify")(artifacts.verify_command)
+app.command("eval")(quality.eval_command)
 app.command("bench")(bench.bench_command)
+app.command("check")(check.check_command)
+app.command("profile")(tuning.profile_command)
+app.command("ab")(tuning.ab_command)
+app.command("audit")(tuning.audit_command)
 app.command("devices")(devices.devices_command)
 app.add_typer(models.app, name="models")
 app.add_typer(sessions.app, name="sessions")

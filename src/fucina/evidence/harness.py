@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import astuple
 
 import numpy as np
@@ -71,6 +72,10 @@ class Harness:
                     f"stray write at byte {offset} of the {size} bytes of "
                     f"{', '.join(sorted(names)) or 'a buffer that no launch has'}"
                 )
+
+    def part(self) -> AbstractContextManager[None]:
+        """Mark one of a case's runs. Where kernels are only compiled, the next still follows."""
+        return nullcontext() if self.device.runs_kernels else suppress(CheckError)
 
     def expect(self, buffer: Buffer, reference: ArrayLike) -> None:
         """Compare a buffer, or a part of one, at the tolerance of the kernel that wrote it."""

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from fucina.llm.artifact import compile_artifact, inspect_model, open_artifact, verify_artifact
+from fucina.llm.evidence.interpreter import log_softmax
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import reference_logits, tiny_checkpoint, tiny_tokenizer
-from tests.llm.families.interpreter import log_softmax
 from tests.llm.ggufs import stored_rows
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="needs llama-cpp-python")

@@ -15,6 +15,7 @@ from fucina.llm.evidence.rig import Chunks, Rig
 from fucina.llm.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0, Format
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.variants import JOB_NAME, stages
+from fucina.llm.quantiser import cases as quantiser
 
 STEPS: tuple[Chunks, ...] = ([(300, 1)], [(240, 37), (0, 3), (530, 1)], [(0, 70), (31, 69)])
 """A token alone, a mix and a long step: backends have other kernels for each."""
@@ -30,6 +31,8 @@ def cases(backend: str) -> Iterator[Case]:
         yield Case(f"products and lookups in {weight_format}", partial(_format, weight_format))
     for pattern in _patterns():
         yield operation_case(pattern)
+    if backend == "cpu":
+        yield from quantiser.cases()
     by_stage: dict[str, list[ops.Operation]] = {
         "launch": [_experts(F32, F32)],
         "fusion": [_GATED, _ADDED],
@@ -47,7 +50,8 @@ def cases(backend: str) -> Iterator[Case]:
 def operation_case(pattern: ops.Operation, variants: Mapping[str, str] | None = None) -> Case:
     def run(harness: Harness) -> None:
         for chunks in STEPS:
-            check_operation(Rig.on(harness), pattern, chunks)
+            with harness.part():
+                check_operation(Rig.on(harness), pattern, chunks)
 
     return Case(describe(pattern), run, variants or {})
 
@@ -55,7 +59,8 @@ def operation_case(pattern: ops.Operation, variants: Mapping[str, str] | None = 
 def _format(weight_format: Format, harness: Harness) -> None:
     matrix = weights(weight_format, 83, {1: 100, 32: 160, 256: 768}[weight_format.block_size])
     for count in (1, 47):
-        check_exact_product(Rig.on(harness), matrix, count)
+        with harness.part():
+            check_exact_product(Rig.on(harness), matrix, count)
     check_operation(Rig.on(harness), ops.Lookup(BATCH, matrix, 1.0, None, ANY), STEPS[1])
 
 

@@ -44,6 +44,8 @@ class LoadSettings:
     memory: int | None = None
     """The most bytes that the model, its pool and its draft are planned for."""
     queue: int | None = None
+    variants: tuple[str, ...] = ()
+    """As `--variant` takes them."""
     may_split: bool = True
     """If not, a model that the GPU cannot hold is refused, whatever the other settings."""
 
@@ -86,7 +88,7 @@ def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
         memory=settings.memory,
         offload=offload if settings.may_split else None,
     )
-    device = open_device(settings.device, settings.threads)
+    device = open_device(settings.device, settings.threads, settings.variants)
     try:
         engine, artifact = open_engine(
             source, settings.quant, device, limits, settings.deterministic
