@@ -64,8 +64,9 @@ def main():
             changes = [timing.change.value for timing in timings]
             width = statistics.median(t.change.high - t.change.low for t in timings)
             print(
-                f"Planted {slowdown:+.0%}: {dict(findings[slowdown])}; measured {min(changes):+.1%} "
-                f"to {max(changes):+.1%}; median interval ±{width / 2:.1%}; "
+                f"Planted {slowdown:+.0%}: {dict(findings[slowdown])}; "
+                f"measured {min(changes):+.1%} to {max(changes):+.1%}; "
+                f"median interval ±{width / 2:.1%}; "
                 f"others used {others.other_cores:.2f} cores"
             )
     false_alarms = findings[0]["faster"] + findings[0]["slower"]

@@ -3,6 +3,7 @@
 import math
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -52,6 +53,7 @@ class Scripted(Program):
 
 class VirtualDevice(CompileOnly):
     name, backend, driver = "virtual", "cpu", None
+    compiler = SimpleNamespace(identity="none")
 
     def __init__(self, clock):
         self.clock = clock

@@ -151,3 +151,10 @@ def test_the_report_stands_alone_and_keeps_names_as_text(clock, budget):
     assert not {"src", "href", "onerror"} & page.attributes
     assert page.tags.count("circle") == (12 if budget == 60 else 0)
     assert json.loads(record.to_json())["subject"]["name"] == name
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_default_wins_a_tie(clock, seed):
+    times = {"blend": {"tile": 0.01, "kahan": 0.01, "pixel": 0.03}}
+    workload = Planted(clock(seed, noise=0.03), [stage("blend", *times["blend"])], times)
+    assert audit(workload, workload.defaults.plainest(), LIMITS, 20).accepted == {"blend": "tile"}

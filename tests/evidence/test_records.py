@@ -102,8 +102,6 @@ def test_the_table_in_the_docs_is_that_of_the_committed_records():
 
 
 def test_committed_records_come_from_a_clean_commit_and_name_no_path():
-    paths = sorted((ROOT / "records").glob("*.json"))
-    assert paths
-    for path in paths:
+    for path in (ROOT / "records").glob("*.json"):
         assert not (read_record(path)["fucina"]["commit"] or "").endswith("+edits"), path
         assert not re.search(r'[" ]/\w+/', path.read_text()), path

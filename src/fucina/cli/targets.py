@@ -1,5 +1,6 @@
 """What `check`, `profile`, `ab` and `audit` work on: a model, a model's shape, or a scene."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,7 +45,8 @@ class Target:
 
         if (self.source is None) == (self.shape is None):
             raise InputError("Give a model, a scene's folder or --shape, and only one of them.")
-        if self.source and is_scene(scene := Path(self.source).expanduser()):
+        scene = Path(os.path.expanduser(self.source or ""))  # noqa: PTH111 (never raises)
+        if self.source and is_scene(scene):
             self._refuse(("quant", "prompt", "decode", "depth", "batch", "revision"), "a scene")
             return open_workload(scene, device, self.checkpoint, self.max_resolution)
 

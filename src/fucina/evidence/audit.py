@@ -177,14 +177,16 @@ class _Search:
         for stage in self._start.stages:
             wins = [t for t in self.trials.values() if (t.stage, t.tier) == (stage.name, TIERS[0])]
             # One that was measured against the last winner has beaten it.
-            wins.sort(key=lambda t: (t.variant == self._winners.get(t.stage), _rank(t)))
-            for loser in wins[1:]:
-                reason = f"{wins[0].variant} is faster still"
-                beaten = replace(loser, tier="not worth it", reason=reason)
-                self.trials[stage.name, loser.variant] = beaten
-            if wins and self._winners.get(stage.name) != wins[0].variant:
-                self._least_seconds *= 1 - (wins[0].measured_gain or 0)
-                self._winners[stage.name] = wins[0].variant
+            if not (new := [t for t in wins if t.variant != self._winners.get(stage.name)]):
+                continue
+            best = _best(new)
+            for loser in wins:
+                if loser is not best:
+                    reason = f"{best.variant} is as fast or faster"
+                    beaten = replace(loser, tier="not worth it", reason=reason)
+                    self.trials[stage.name, loser.variant] = beaten
+            self._winners[stage.name] = best.variant
+            self._least_seconds *= 1 - (best.measured_gain or 0)
 
     def _try(self, stage: Stage, variant: Variant, seconds: float, last: float) -> Trial:
         began, workload = time.perf_counter(), self._workload
@@ -222,6 +224,13 @@ class _Search:
     def _trial(self, stage: Stage, variant: Variant, tier: Tier, reason: str) -> Trial:
         names = stage.name, variant.name, variant.summary
         return Trial(*names, tier, without_folders(reason), dict(self._winners))
+
+
+def _best(wins: list[Trial]) -> Trial:
+    """Among those that cannot be told apart from the fastest, the nearest to the default wins."""
+    changes = [t.comparison.timing.change for t in wins if t.comparison and t.comparison.timing]
+    bar = min(change.high for change in changes)
+    return next(trial for trial, change in zip(wins, changes, strict=True) if change.low <= bar)
 
 
 def _tier(comparison: Comparison, stage: Stage, variant: Variant) -> tuple[Tier, str]:

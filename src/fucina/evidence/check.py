@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 CASE_SECONDS = 600
 """A case that takes longer is taken to hang."""
 _MOST_PROCESSES = 6
+_CRASHES = {getattr(signal, f"SIG{name}", None) for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT")}
 
 Outcome = Literal["passed", "failed", "could not run", "compiled"]
 
@@ -55,17 +56,18 @@ class Task:
         outcome: Outcome = "passed"
         detail = ""
         try:
-            detail = self.case.run(harness) or ""
+            with harness.part():
+                detail = self.case.run(harness) or ""
             if not harness.launched:
                 outcome, detail = "could not run", "It launched no kernel."
+            elif not device.runs_kernels:
+                outcome, detail = "compiled", ""
         except AssertionError as error:
             outcome, detail = "failed", str(error)
         except (FucinaError, MemoryError, OSError) as error:
             outcome, detail = "could not run", str(error) or "Out of memory."
         except Exception as error:  # Wrong values from a kernel can upset the host in any way.
             outcome, detail = "failed", f"{type(error).__name__}: {error}"
-        if not device.runs_kernels and outcome != "could not run":
-            outcome, detail = "compiled", ""
         return self.result(outcome, detail, sorted(harness.launched))
 
     def result(self, outcome: Outcome, detail: str, kernels: Sequence[str] = ()) -> Result:
@@ -129,7 +131,7 @@ class _Worker:
         except (EOFError, OSError):
             self.process.join()
             code = self.process.exitcode or 0
-            if -code in (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT):
+            if -code in _CRASHES:
                 return task.result("failed", f"It crashed: {signal.strsignal(-code)}.")
             return task.result("could not run", f"Its process ended with status {code}.")
         return task.result("could not run", answer) if isinstance(answer, str) else answer

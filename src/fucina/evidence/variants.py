@@ -1,6 +1,7 @@
 """The forms that each stage of a job can take, and a choice among them."""
 
 import hashlib
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -149,7 +150,7 @@ class Choices:
             if not value.endswith(suffix := SOURCE_SUFFIXES[backend]):
                 raise InputError(f"A kernel for {backend} is a {suffix} file, not {value}.")
             kernel = self.stage(key).rows[0] if self.get(key) else key
-            edits[kernel] = Edit.read(Path(value))
+            edits[kernel] = Edit.read(Path(os.path.expanduser(value)))  # noqa: PTH111 (never raises)
         return replace(self, names=names, edits=edits)
 
     def require_kernels(self, names: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """How a record names a model."""
 
+import os
 from pathlib import Path
 
 from fucina.evidence.workload import Subject, digest_files
@@ -10,7 +11,7 @@ from fucina.llm.gguf import GgufFile
 
 def model_subject(source: str, artifact: GgufFile) -> Subject:
     """A hub id stays whole; a path gives only its last name."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
     name = path.resolve().name if path.exists() else source
     quant = quant_of(artifact.metadata, artifact.tensors)
     return Subject(name, "real", {"artifact": digest_files(artifact.paths)}, {"quant": quant})
