@@ -117,7 +117,7 @@ def test_applied_choices_hold_for_later_runs_until_they_are_reset(
         (("check", "--variant", f"trns={TURNS}"), "no such kernel"),
         (("check", "--compile-only"), "is for CUDA"),
         (("bench", "MODEL", "--variant", "kv=f32"), "--kv f32"),
-        (("bench", "MODEL", "--variant", f"trns={TURNS}"), "no such kernel"),
+        (("run", "MODEL", "Hi", "--variant", f"trns={TURNS}"), "no such kernel"),
     ],
 )
 def test_a_users_error_is_one_message(command, artifact, arguments, message):

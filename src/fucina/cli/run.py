@@ -18,6 +18,7 @@ from fucina.cli.options import (
     QuantOption,
     RevisionOption,
     ThreadsOption,
+    VariantOption,
 )
 from fucina.cli.output import printable
 from fucina.errors import InputError
@@ -57,6 +58,7 @@ def run_command(
     draft: replies.DraftOption = None,
     lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
+    variant: VariantOption = None,
     device: DeviceOption = "auto",
     gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
@@ -66,14 +68,14 @@ def run_command(
 
     Example: fucina run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
     """
-    from fucina.llm.runtime.loading import load
+    from fucina.llm.runtime.loading import LoadSettings, open_runtime
+    from fucina.llm.runtime.model import Model
+    from fucina.llm.sources import at_revision
 
     text = _read_standard_input() if prompt == "-" else prompt
-    with load(
-        model,
+    settings = LoadSettings(
         device,
         quant=quant,
-        revision=revision,
         kv=kv,
         threads=threads,
         context=context,
@@ -81,7 +83,9 @@ def run_command(
         gpu_memory=gpu_memory,
         draft=draft,
         lookup=lookup,
-    ) as loaded:
+        variants=tuple(variant or ()),
+    )
+    with Model(open_runtime(at_revision(model, revision), settings)) as loaded:
         stream = loaded.stream(
             _frame(loaded, text, system, raw),
             max_tokens=max_tokens,
