@@ -56,7 +56,7 @@ def test_check_fails_unless_all_passed(command, artifact, tmp_path, new, said):
 def test_profile_with_a_trace(command, artifact, tmp_path):
     trace = tmp_path / "trace.json"
     _, out, _ = command("profile", artifact, "--seconds", 0.1, "--trace", trace, *SHORT)
-    assert "attend decode" in out
+    assert "bound by" in out
     assert "Tracing changes that time by" in out
     assert "attend" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
 
