@@ -17,6 +17,7 @@ from tests.llm.measures import log_probabilities, mean_kl
 pytestmark = pytest.mark.hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STORY = (
@@ -52,6 +53,33 @@ def test_f32_agrees_with_transformers(name, tmp_path):
     print(f"{name}: {len(errors)} positions, largest error {errors.max():.1e}")
     # Near-tied routes may flip in a model with experts.
     assert (~(errors < 2e-3)).mean() <= (0.01 if name == GRANITE else 0)
+
+
+@pytest.mark.slow
+def test_a_model_of_three_billion_weights_agrees_with_transformers(tmp_path):
+    """Its weights are BF16, and both sides widen them only as they use them."""
+    path, question = tmp_path / "bf16.gguf", "What is the capital of France?"
+    messages = [{"role": "system", "content": "/no_think"}, {"role": "user", "content": question}]
+    with fucina.load(fucina.compile(SMOL3, path, "BF16"), "cpu", kv="f32", context=512) as model:
+        prompt = model.tokenizer.encode_chat(messages)
+        reply = model.generate(prompt, max_tokens=10, temperature=0)
+        logits = model.logits(prompt + reply.token_ids)
+    path.unlink()
+    assert "Paris" in reply.text
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL3)
+    assert (
+        prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL3, dtype=torch.bfloat16)
+    oracle.model.embed_tokens.float()
+    for layer in oracle.model.layers:
+        layer.register_forward_pre_hook(lambda module, _: module.float() and None)
+        layer.register_forward_hook(lambda module, *_: module.to("meta") and None)
+    expected = reference_logits(oracle, prompt + reply.token_ids)
+    error = np.abs(log_probabilities(logits) - log_probabilities(expected)).max()
+    print(f"{SMOL3}: {len(logits)} positions, largest error {error:.1e}: {reply.text!r}")
+    assert error < 2e-3
 
 
 @pytest.fixture(scope="module")
