@@ -1,7 +1,5 @@
 """Gemma 3: a norm on each side of each branch, and five layers with a window to one without."""
 
-from typing import Any
-
 from fucina.llm.compiler.builder import GraphBuilder
 from fucina.llm.compiler.graph import Node
 from fucina.llm.families import blocks, gemma, rope
@@ -19,9 +17,12 @@ _DEFAULTS = {
 _PERIOD = 6
 
 
-def _usual_scale(layers: int, width: int, heads: int, head_size: int) -> float:
+def _usual_scale(settings: Fields) -> float:
     """GGUF has no key for the scale of attention. Its readers know the 27B model by its depth."""
-    return float((width // heads if layers == 62 else head_size) ** -0.5)
+    heads, width = blocks.attention_heads(settings), settings.count("embedding_length")
+    return float(
+        (width // heads.query if settings.get("block_count") == 62 else heads.size) ** -0.5
+    )
 
 
 def _convert_rope(config: Fields, head_size: int) -> Converted:
@@ -29,9 +30,8 @@ def _convert_rope(config: Fields, head_size: int) -> Converted:
     section = config.section("rope_scaling") if config.get("rope_scaling") else full
     section.choice("partial_rotary_factor", 1.0)
     section.assume(rope_theta=full.number("rope_theta", config.number("rope_theta")))
-    settings, derived = rope.convert_rope(
-        config, section, head_size, rope.rope_kind(section, "default", "linear")
-    )
+    kind = rope.rope_kind(section, "default", "linear")
+    settings, derived = rope.convert_rope(config, section, head_size, kind)
     return settings | {"rope.freq_base_swa": local_base}, derived
 
 
@@ -44,16 +44,8 @@ def _convert(config: Fields, tensors: Tensors) -> Converted:
     settings |= convert_windows(config, lambda layer: (layer + 1) % period > 0)
     # A checkpoint's norms multiply by one more than their weights. Any other scale of attention
     # than the usual one goes into the queries' norm.
-    sizes: list[Any] = [
-        settings[key]
-        for key in (
-            "block_count",
-            "embedding_length",
-            "attention.head_count",
-            "attention.key_length",
-        )
-    ]
-    excess = config.number("query_pre_attn_scalar", 256) ** -0.5 / _usual_scale(*sizes)
+    usual = _usual_scale(Fields(settings, config.origin))
+    excess = config.number("query_pre_attn_scalar", 256) ** -0.5 / usual
     for name, tensor in renamed.items():
         if name.endswith("attn_q_norm.weight"):
             renamed[name] = mapped(lambda weight: (weight + 1) * excess)(tensor)
@@ -70,7 +62,7 @@ def _convert_multimodal(config: Fields, tensors: Tensors) -> Converted:
 def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     heads, names = blocks.attention_heads(settings), blocks.blocks(settings)
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
-    scale = _usual_scale(len(names), width, heads.query, heads.size)
+    scale = _usual_scale(settings)
     far = rope.read_rope(graph, settings, heads.size, halves=True)
     near = gemma.local_rope(settings, heads.size)
 

@@ -1,5 +1,8 @@
-"""Gemma 4: Gemma 3's layers with two shapes of head, and by size, some of these: embeddings for
-each layer, keys and values shared between layers, keys that serve as values, and experts."""
+"""Gemma 4: Gemma 3's layers, with larger heads where there is no window.
+
+Each size adds some of these: embeddings for each layer, keys and values shared between layers,
+keys that serve as values, and experts beside the dense network.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
