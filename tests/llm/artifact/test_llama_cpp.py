@@ -7,14 +7,22 @@ import pytest
 import torch
 import transformers
 
-from fucina.llm.artifact import compile_artifact, inspect_model, open_artifact, verify_artifact
+from fucina.llm.artifact import (
+    compile_artifact,
+    inspect_model,
+    open_artifact,
+    presets,
+    verify_artifact,
+)
 from fucina.llm.evidence.interpreter import log_softmax
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import reference_logits, tiny_checkpoint, tiny_tokenizer
 from tests.llm.ggufs import stored_rows
+from tests.llm.measures import mean_kl
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="needs llama-cpp-python")
 
+ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
 TEXT = "In 1889 the smiths of Paris raised a tower of iron, and it's still there.\nCafé 猫! " * 2
 
 
@@ -75,3 +83,23 @@ def test_its_files_open_and_our_copied_record_is_not_held_against_them(tmp_path,
     assert open_artifact(output, preset).path == output
     assert "another tool" in verify_artifact(output).summary
     assert not any(tensor.reason for tensor in inspect_model(output).tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", [n for n in presets.WRITABLE if "Q" in n and n != "Q2_K_S"])
+def test_it_runs_our_presets_which_are_no_larger_than_its_own(tmp_path, output, preset):
+    """It makes Q2_K_S only with an importance matrix."""
+    model = tiny_checkpoint("llama", tmp_path, hidden_size=256, num_hidden_layers=8)
+    source = compile_artifact(tmp_path, tmp_path / "f16.gguf", "F16")
+    files = compile_artifact(tmp_path, output, preset), quantise(source, tmp_path / "its", preset)
+    token_ids = tiny_tokenizer().encode(TEXT)
+    divergences, sizes = [], []
+    for path in files:
+        engine = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **ONE_THREAD)
+        engine.eval(token_ids)
+        logits = engine.scores[: len(token_ids)]
+        divergences.append(mean_kl(reference_logits(model, token_ids), logits))
+        tensors = read_gguf(path).tensors
+        sizes.append(sum(tensors[name].nbytes for name in tensors if name != "output.weight"))
+    assert sizes[0] <= sizes[1]
+    assert divergences[0] < 1.3 * divergences[1]
