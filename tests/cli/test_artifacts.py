@@ -49,6 +49,8 @@ def test_compile_needs_an_output_and_a_thread(checkpoint, tmp_path):
         fucina("compile", checkpoint)
     with pytest.raises(InputError, match="at least 1, not 0"):
         fucina("compile", checkpoint, "-o", tmp_path / "model.gguf", "--threads", 0)
+    with pytest.raises(InputError, match="runs on the CPU"):
+        fucina("compile", checkpoint, "--dry-run", "--device", "cuda")
 
 
 def test_inspect_shows_a_checkpoint_as_stored_and_an_artifact_as_compiled(checkpoint, artifact):

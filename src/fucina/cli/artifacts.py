@@ -43,6 +43,7 @@ def compile_command(
         ),
     ] = None,
     revision: RevisionOption = None,
+    device: Annotated[str, typer.Option(help="auto or cpu: compiling runs on the CPU.")] = "auto",
     threads: ThreadsOption = None,
     dry_run: Annotated[
         bool,
@@ -58,6 +59,8 @@ def compile_command(
     """
     if output is None and not dry_run:
         raise InputError("Name the file to write, as in `-o model.gguf`, or add --dry-run.")
+    if device not in ("auto", "cpu"):
+        raise InputError(f"Compiling runs on the CPU, not on {device!r}. The file runs anywhere.")
     from fucina.llm.artifact import inspect_model
     from fucina.llm.compiling import Recipe, compile_model, preview_model
     from fucina.llm.sources import at_revision

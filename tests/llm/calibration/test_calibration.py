@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import fucina
 from fucina.cli import app
 from fucina.device.cpu import CpuDevice
-from fucina.errors import InputError, NumericalError
+from fucina.errors import CapacityError, InputError, NumericalError
 from fucina.llm.artifact import inspect_model, verify_artifact
 from fucina.llm.calibration.moments import Collector
 from fucina.llm.calibration.runner import Batch
@@ -187,6 +187,15 @@ def test_the_text_is_neither_empty_nor_overwritten(mixture, tmp_path):
         fucina.compile(mixture[0], tmp_path / "model.gguf", "Q4_K_M", calibrate=text)
     with pytest.raises(InputError, match="is an input of this compile"):
         fucina.compile(mixture[0], text, "Q4_K_M", calibrate=text)
+
+
+def test_moments_that_do_not_fit_in_memory_are_refused(mixture, monkeypatch):
+    def collect(bench, runner):
+        monkeypatch.setattr(runner.device, "free_bytes", lambda: 100_000)
+        Collector(runner, bench.quantiser, set(runner.part.matrices))
+
+    with pytest.raises(CapacityError, match=r"ffn_gate_exps\.weight needs .* 100\.0 kB are free"):
+        through_parts(mixture[0], collect)
 
 
 @pytest.mark.parametrize("name", ["self_attn.o_proj", "input_layernorm"])

@@ -43,6 +43,8 @@ def choose_formats(graph: Graph, preset: str, excess: int = 0) -> dict[str, Choi
             choices[name] = _fitted(shape, mix.head, "head: its errors go straight into the logits")
         elif shape[-2] <= _FEW_ROWS < shape[-1] // 8 and bits(wanted) < bits(Q8_0):
             choices[name] = _fitted(shape, Q8_0, "a few rows: each steers a whole head")
+            usual = _fitted(shape, wanted, "").format
+            excess += stored_bytes(shape, choices[name].format) - stored_bytes(shape, usual)
         elif wanted == mix.bulk:
             choices[name] = _fitted(shape, wanted, "the preset")
         else:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fucina.device import Buffer, Launch, Program
 from fucina.device.buffer import Array
+from fucina.errors import CapacityError, format_bytes
 from fucina.llm.calibration.runner import Runner
 from fucina.llm.compiler.graph import Matrix
 from fucina.llm.quantiser import Quantiser
@@ -49,7 +50,7 @@ class Collector:
         self.moments: dict[str, Moments] = {}
         self._taps: list[_Tap] = []
         pending: list[Launch] = []
-        route = None
+        route, needed = None, 0
         for launch in runner.launches:
             route = launch if "shares" in launch.buffers else route
             matrices = _matrices(launch, runner)
@@ -59,6 +60,12 @@ class Collector:
                 continue
             product, values = _exposing_input(launch)
             count, columns = max(matrices[0].experts, 1), matrices[0].columns
+            needed += 4 * (count + 1) * columns**2  # One more for a factor.
+            if needed > (free := self._device.free_bytes()):
+                raise CapacityError(
+                    f"Calibrating {min(names)} needs {format_bytes(needed)} for the moments of its "
+                    f"inputs, but {format_bytes(free)} are free. An --imatrix needs far less."
+                )
             products = np.zeros((count, columns, columns), np.float32)
             moments = Moments(products, np.zeros(count), np.zeros(count))
             self.moments |= dict.fromkeys(sorted(names), moments)
