@@ -122,6 +122,31 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, message):
         constrain(FAMILIES["untaught"].tokenizer, Demands(schema))
 
 
+@pytest.mark.parametrize(
+    "link",
+    [
+        lambda ref: ref,
+        lambda ref: {"type": "array", "items": ref},
+        lambda ref: {"allOf": [ref, {"type": "null"}]},
+        lambda ref: {"anyOf": [ref, {"const": 1}]},
+    ],
+)
+def test_no_chain_of_references_overflows_the_stack(link):
+    def attempt(length):
+        links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+        schema = {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+        try:
+            constrain(FAMILIES["untaught"].tokenizer, Demands(schema))
+        except InputError as error:
+            return str(error)
+        return "compiled"
+
+    with ThreadPoolExecutor(1) as thread:
+        outcomes = list(thread.map(attempt, (20, 399, 499, 666, 9000)))
+    assert outcomes[0] == "compiled"
+    assert "too many different $refs" in outcomes[-1]
+
+
 def test_costly_masks_leave_the_stepping_thread(monkeypatch):
     monkeypatch.setattr(constraints, "_ALLOWANCE", 0)
     tokenizer, release = FAMILIES["untaught"].tokenizer, threading.Event()

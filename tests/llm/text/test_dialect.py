@@ -115,6 +115,7 @@ def test_replies_as_models_really_write_them(name, reply, events):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": "\\ud800"}}</tool_call>'),
         ("hermes", "<tool_call>" + "[" * 5000 + "</tool_call>"),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"x": ' + "[" * 60 + "]" * 60 + "}}"),
         ("granite", "<|tool_call|>[]"),
         ("llama3", '{"name": "Ada", "parameters": {}}'),
     ],

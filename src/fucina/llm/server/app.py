@@ -100,12 +100,16 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        _allow_open_files(2 * MAX_OPEN_REQUESTS)
         with _signals_spent():
             asyncio.run(self._live())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.service.state = "draining"
-        log.info("Finishing the open requests, for up to %s s. Ctrl-C ends them.", DRAIN_SECONDS)
+        if self.service.open_requests:
+            log.info(
+                "Finishing the open requests, for up to %s s. Ctrl-C ends them.", DRAIN_SECONDS
+            )
         asyncio.get_running_loop().call_later(DRAIN_SECONDS, self.service.abandon)
         await super().shutdown(sockets)
         self.service.abandon()
@@ -129,6 +133,17 @@ class Server(uvicorn.Server):
         if not self.should_exit:
             self.service.state = "ok"
             log.info("Serving %s at %s", ", ".join(self.service.models.served), self.url)
+
+
+def _allow_open_files(count: int) -> None:
+    """Each connection is one, and a shell's usual limit is 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 THINK, END_THINK = "<think>", "</think>"
 
+_MAX_NESTING = 48  # A call must fit in a later message, inside that one's limit.
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
@@ -192,6 +193,12 @@ def leading_json(text: str) -> tuple[Any, str]:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError("nested too deeply") from None
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner if isinstance(items, list | ValuesView) for item in items]
+    if level:
+        raise ValueError("nested too deeply")
     return value, text[end:]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fucina.errors import InputError
 from fucina.llm.text.calls import (
     GRANITE,
     HARMONY,
@@ -16,6 +17,8 @@ from fucina.llm.text.calls import (
     types_of,
 )
 from fucina.llm.text.channels import END_THINK, THINK
+
+MAX_REFERENCE_DEPTH = 2000
 
 # Without forcing, llguidance never tokenises, and so needs no more than each token's bytes.
 _PREAMBLE = ('%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/")
@@ -117,6 +120,7 @@ class Grammar:
 
     def _json(self, schema: Mapping[str, Any], strict: bool) -> str:
         """A keyword that can't be enforced is an error if `strict`, and is passed over if not."""
+        _check_references(schema)
         options = {**_LAYOUT, "lenient": not strict, "coerce_one_of": not strict}
         return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
@@ -133,6 +137,31 @@ class Grammar:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _check_references(schema: Mapping[str, Any]) -> None:
+    """llguidance follows `$ref` by recursion, and a long chain would overflow its stack.
+
+    A chain passes each target once, so it is no deeper than the references' depths together.
+    """
+    depths: dict[tuple[int, str], int] = {}
+    waiting: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while waiting:
+        value, depth, scope = waiting.pop()
+        if isinstance(value, Mapping):
+            if any(isinstance(value.get(key), str) for key in ("$id", "id")):
+                scope = id(value)
+            if isinstance(target := value.get("$ref"), str):
+                name = scope, target  # Under another `$id`, the same words name another target.
+                depths[name] = max(depth, depths.get(name, 0))
+            value = list(value.values())
+        if isinstance(value, list):
+            waiting += [(item, depth + 1, scope) for item in value]
+    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
+        raise InputError(
+            "The schema has too many different $refs: their depths may add up to "
+            f"{MAX_REFERENCE_DEPTH:,}."
+        )
 
 
 def _quoted(text: str) -> str:
