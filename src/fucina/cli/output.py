@@ -1,7 +1,8 @@
 """Printing. Text from files and models must not be able to steer the terminal."""
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import typer
 
@@ -16,6 +17,10 @@ def printable(text: str) -> str:
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         typer.echo(printable(line).replace("\n", r"\n"))
+
+
+def print_result(as_json: bool, fields: Mapping[str, object], summary: str) -> None:
+    print_lines([json.dumps(fields, default=str) if as_json else summary])
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,0 +1,50 @@
+"""`fucina splat eval`: score splats against a scene's photographs."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from fucina.cli.options import DeviceOption, ThreadsOption
+from fucina.cli.output import print_lines
+from fucina.cli.splat.options import (
+    BackgroundOption,
+    ResolutionOption,
+    SceneArgument,
+    SplatsArgument,
+    SplitOption,
+)
+from fucina.progress import log
+
+
+def eval_command(
+    splats: SplatsArgument,
+    scene: SceneArgument,
+    split: SplitOption = "test",
+    background: BackgroundOption = "white",
+    max_resolution: ResolutionOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as without it.")] = True,
+) -> None:
+    """Print the mean PSNR and SSIM over a scene's views, as JSON.
+
+    Example: fucina splat eval out/splats.ply lego --split val --background black
+    """
+    from fucina.device import open_device
+    from fucina.splat import load
+    from fucina.splat.evaluation import evaluate
+    from fucina.splat.scenes import load_scene
+
+    loaded = load_scene(scene, max_resolution, hold_out=True)
+    views = loaded.views(split)
+    if loaded.held_out:
+        log.info("The scene has no split: test is every 8th view, unseen only after train --eval.")
+    with open_device(device, threads) as opened:
+        scores = evaluate(opened, load(splats), views, background)
+    log.info(
+        "%s/%s, %d views: PSNR %.2f dB, SSIM %.4f",
+        *(split, background, scores.views, scores.psnr, scores.ssim),
+    )
+    print_lines([json.dumps(asdict(scores) | {"split": split, "background": background})])
