@@ -8,6 +8,7 @@ from fucina.cli.options import (
     MODEL_HELP,
     DeterministicOption,
     DeviceOption,
+    GpuMemoryOption,
     JsonOption,
     KvOption,
     RevisionOption,
@@ -47,6 +48,7 @@ def bench_command(
     variant: VariantOption = None,
     record: RecordOption = None,
     device: DeviceOption = "auto",
+    gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -59,12 +61,14 @@ def bench_command(
     from fucina.device import open_device
     from fucina.llm.bench.measure import Workload
     from fucina.llm.bench.report import bench_model, bench_shape
+    from fucina.llm.runtime.split import offload_for
     from fucina.llm.sources import at_revision
 
     if revision is not None and model is None:
         raise InputError("A shape has no revision. Leave out --revision.")
     name = shape if model is None else str(at_revision(model, revision))
-    work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic)
+    offload = offload_for(device, gpu_memory, threads)
+    work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic, offload)
     require_writable(record)
     with open_device(device, threads, variant or ()) as opened:
         bench = bench_model if shape is None else bench_shape

@@ -227,7 +227,7 @@ def test_loading_with_a_size_splits_and_keeps_one_cached_split(
             return model.logits(TEXT[:6]), planned_bytes(plan) - plan.kv_bytes, model.device
 
     cached = own_home(monkeypatch, tmp_path) / "cache" / "deployments"
-    monkeypatch.setattr(loading, "open_device", lambda name, threads: simulated)
+    monkeypatch.setattr(loading, "open_device", lambda *_: simulated)
     caplog.set_level("INFO", "fucina")
     expected, needed, _ = logits(gpu_memory="1G")
     assert "Split" not in caplog.text
