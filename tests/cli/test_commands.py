@@ -77,7 +77,7 @@ def test_a_full_context_is_reported(command, artifact):
         (("run", "MODEL", "Hi", "--quant", "F16"), "runs as it is"),
         (("bench",), "either a model or --shape"),
         (("bench", "--shape", "9b"), "no shape named '9b'"),
-        (("bench", "--shape", "8b", "--quant", "Q3_K"), "not 'Q3_K'"),
+        (("bench", "--shape", "8b", "--quant", "Q9_K"), "not 'Q9_K'"),
     ],
 )
 def test_a_users_error_is_one_message(command, artifact, arguments, message):

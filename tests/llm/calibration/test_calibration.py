@@ -159,14 +159,14 @@ def test_a_size_goes_to_the_tensors_that_matter(tmp_path):
     assert 0.99 * size < planned["bytes"] == output.stat().st_size <= size
     formats = {tensor["name"]: tensor["format"] for tensor in written["tensors"]}
     assert formats["blk.1.attn_k.weight"] == "F16"
-    assert formats["blk.0.attn_v.weight"] in ("Q4_0", "IQ4_NL")
-    assert formats["blk.1.attn_v.weight"] == "Q8_0"
+    assert formats["blk.0.attn_output.weight"] in ("Q4_0", "IQ4_NL")
+    assert formats["blk.1.attn_output.weight"] == "Q8_0"
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": "1kB"}, r"does not fit in 1.00 kB.*it takes 2\d\d\.\d kB"),
+        ({"size": "1kB"}, r"does not fit in 1.00 kB.*it takes 1\d\d\.\d kB"),
         ({"size": "big"}, "must be a number of bytes"),
         ({"size": "1GB", "quant": "Q4_K_M"}, "not both"),
         ({"calibrate": "a", "imatrix": "b"}, "not both"),
