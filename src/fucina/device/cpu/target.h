@@ -3,12 +3,14 @@
 #pragma once
 
 // A kernel gets AVX-512 only if it says, with this constant, that its shapes fill sixteen lanes.
+// It needs VNNI as well, unless it says FLOATS_ONLY: it multiplies no bytes.
 #ifndef MAX_LANES
 #define MAX_LANES 8
 #endif
 
 #if !defined(SIMD_PORTABLE) && MAX_LANES >= 16 && defined(__AVX512BW__) &&                         \
-    defined(__AVX512DQ__) && defined(__AVX512VNNI__) && defined(__FMA__) && defined(__F16C__)
+    defined(__AVX512DQ__) && (defined(__AVX512VNNI__) || defined(FLOATS_ONLY)) &&                  \
+    defined(__FMA__) && defined(__F16C__)
 #define SIMD_AVX512 1
 #define LANES 16
 #elif !defined(SIMD_PORTABLE) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)

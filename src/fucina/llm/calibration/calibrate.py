@@ -14,7 +14,7 @@ from fucina.llm.calibration.runner import Runner, batches
 from fucina.llm.calibration.texts import Texts
 from fucina.llm.calibration.workbench import Guides, Workbench
 from fucina.llm.families import Tensor
-from fucina.llm.formats import Format
+from fucina.llm.formats import Q6_K, Format
 from fucina.llm.quality.corpus import first_scored
 from fucina.llm.quality.scores import Figure, Tally, flattened
 from fucina.progress import log, progress
@@ -40,7 +40,8 @@ def calibrate(bench: Workbench, blueprint: Blueprint, texts: Texts, folder: Path
     formats = {name: choice.format for name, choice in blueprint.choices.items()}
     wanted = {name for name, to in formats.items() if to.quantised and to != stored[name].format}
     last_use = {name: part for part in bench.parts for name in part.matrices}
-    runner, pending = bench.fast_runner(wanted), batches(texts.calibration)
+    runner = bench.fast_runner(wanted, Q6_K)  # AVX2 multiplies it a quarter faster than Q8_0.
+    pending = batches(texts.calibration)
     rounded: dict[str, Tensor] = {}
     unreached = dict.fromkeys(formats, 0)
     with progress("Calibrating", len(bench.parts) * len(pending)) as advance:

@@ -32,9 +32,15 @@ class Workbench:
         own = {name: self.tensor_as(name) for name in self.source.graph.weights}
         return Runner(self.parts, own | dict(tensors), self._device)
 
-    def fast_runner(self, names: Collection[str]) -> Runner:
-        """Eight bits stand in for these tensors: as good for statistics, and faster than floats."""
-        return self.runner({name: self.tensor_as(name, Q8_0) for name in names})
+    def fast_runner(self, names: Collection[str], format: Format = Q8_0) -> Runner:
+        """A fine format stands in for these tensors: as good for statistics as floats, and faster.
+
+        Rows that do not divide into its blocks get Q8_0.
+        """
+        fits = {
+            name: self.source.tensors[name].shape[-1] % format.block_size == 0 for name in names
+        }
+        return self.runner({n: self.tensor_as(n, format if fits[n] else Q8_0) for n in names})
 
     def tensor_as(self, name: str, format: Format | None = None) -> Tensor:
         """Return a source's tensor that is checked, and rounded plainly, as it is read."""

@@ -19,7 +19,7 @@ from fucina.llm.quantiser.packing import join_blocks
 
 GRAM_DEPTH, FACTOR_DEPTH = 192, 96
 _FOLDER = Path(__file__).parent
-_WIDE = {"MAX_LANES": 16}
+_WIDE = {"MAX_LANES": 16, "FLOATS_ONLY": True}
 GRAM = Kernel(contracts.GRAM, _FOLDER / "gram.c", {**_WIDE, "DEPTH": GRAM_DEPTH})
 FACTOR = Kernel(contracts.FACTOR, _FOLDER / "factor.c", {**_WIDE, "DEPTH": FACTOR_DEPTH})
 
