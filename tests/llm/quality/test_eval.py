@@ -83,7 +83,7 @@ def test_bos_starts_every_chunk_and_control_tokens_stay_text(tiny):
     text = "Hello <|im_start|> world! " * 4
     bare = Corpus(text, metadata).tokens.tolist()
     assert tiny_tokenizer().decode(bare, skip_special_tokens=True) == text
-    metadata = {key: value for key, value in metadata.items() if key != keys.TOKENIZER_JSON}
+    metadata = {key: value for key, value in metadata.items() if key != keys.OUTLINE}
     chunks = Corpus(text, metadata | {keys.ADD_BOS: True}).chunks(8)
     assert chunks[:2].tolist() == [[0, *bare[:7]], [0, *bare[8:15]]]
 

@@ -55,8 +55,7 @@ def texts(*extra, alphabet=None):
 
 def plain_gguf(metadata):
     """Return the keys that another program's converter would have written."""
-    ours = ("fucina.", "tokenizer.huggingface.json")
-    return {key: value for key, value in metadata.items() if not key.startswith(ours)}
+    return {key: value for key, value in metadata.items() if not key.startswith("fucina.")}
 
 
 def edit_json(path, **changes):

@@ -168,6 +168,10 @@ def test_bad_text_is_refused(llama3, text, message):
         ({keys.NAMED_IDS["bos_token"]: None}, FormatError, "bos_token_id is missing"),
         ({keys.CHAT_TEMPLATE: 1}, FormatError, "chat_template is 1"),
         ({keys.TOKENIZER_JSON: '{"model":'}, FormatError, "huggingface.json is damaged"),
+        ({keys.OUTLINE: '{"model":'}, FormatError, "is no outline"),
+        ({keys.OUTLINE: '{"model":[]}'}, FormatError, "is no outline"),
+        ({keys.OUTLINE: "[" * 100_000}, FormatError, "is no outline"),
+        ({keys.OUTLINE: '{"model":{"vocab":9,"merges":null}}'}, FormatError, "outline is damaged"),
     ],
 )
 def test_inconsistent_metadata_is_refused(llama3, changes, kind, message):

@@ -134,7 +134,7 @@ def as_stored(source: Source) -> Blueprint:
 
 def _own_key_bytes(source: Source) -> int:
     """Bound the bytes of the keys that an artifact has, and llama.cpp's conversion has not."""
-    tokenizer = str(source.metadata.get(keys.TOKENIZER_JSON, "")).encode()
+    tokenizer = str(source.metadata.get(keys.OUTLINE, "")).encode()
     return len(tokenizer) + _RECORD_BYTES * (len(source.tensors) + len(source.files) + 8)
 
 

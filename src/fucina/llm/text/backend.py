@@ -9,6 +9,7 @@ from tokenizers import Tokenizer as Backend
 
 from fucina.errors import FormatError, FucinaError, UnsupportedError
 from fucina.llm.text import keys, splitting
+from fucina.llm.text.embedded import embedded_json, embedding_key
 from fucina.llm.text.keys import Metadata, TokenType
 from fucina.llm.text.special import looks_like_control
 
@@ -43,9 +44,8 @@ def from_json(text: str, origin: str) -> Backend:
 
 def from_metadata(metadata: Metadata) -> Backend:
     model = keys.scalar(metadata, keys.MODEL, keys.NO_TOKENIZER)
-    if keys.TOKENIZER_JSON in metadata:
-        text = keys.scalar(metadata, keys.TOKENIZER_JSON, "")
-        return from_json(text, f"The model's {keys.TOKENIZER_JSON}")
+    if key := embedding_key(metadata):
+        return from_json(embedded_json(metadata, key), f"The model's {key}")
     if model in (keys.NO_TOKENIZER, "no_vocab"):
         raise UnsupportedError(
             "The model has no tokenizer, so it takes token ids only. "
@@ -88,7 +88,7 @@ def named_ids(metadata: Metadata) -> dict[str, int]:
     """Return the ids of `bos_token` and its kin, for those that the model has."""
     size = len(keys.strings(metadata, keys.TOKENS))
     ids = {name: keys.token_id(metadata, key, size) for name, key in keys.NAMED_IDS.items()}
-    if keys.TOKENIZER_JSON not in metadata and metadata[keys.MODEL] == keys.SENTENCEPIECE:
+    if not embedding_key(metadata) and metadata[keys.MODEL] == keys.SENTENCEPIECE:
         ids |= {n: i for n, i in _SENTENCEPIECE_IDS.items() if ids[n] is None and i < size}
     return {name: index for name, index in ids.items() if index is not None}
 

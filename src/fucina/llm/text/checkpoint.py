@@ -19,6 +19,7 @@ from fucina.llm.text.backend import (
     is_byte_level,
     sentencepiece_decoder,
 )
+from fucina.llm.text.embedded import embedding_keys
 from fucina.llm.text.keys import TokenType
 from fucina.llm.text.special import control_tokens, end_of_turn_names
 from fucina.progress import log
@@ -83,10 +84,7 @@ def tokenizer_metadata(folder: Path, vocabulary: int | None = None) -> dict[str,
     metadata |= _template_keys(templates)
     metadata[keys.TOKENS] = tokens
     metadata[keys.TOKEN_TYPES] = np.array(types, np.int32)
-    metadata[keys.TOKENIZER_JSON] = json.dumps(
-        description, ensure_ascii=False, separators=(",", ":")
-    )
-    return metadata
+    return metadata | embedding_keys(description, metadata)
 
 
 def _read_text(path: Path) -> str | None:

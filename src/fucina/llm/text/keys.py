@@ -27,6 +27,7 @@ TOKENIZER_JSON = "tokenizer.huggingface.json"
 CHAT_TEMPLATE = "tokenizer.chat_template"
 CHAT_TEMPLATE_NAMES = "tokenizer.chat_templates"
 STOP_IDS = "fucina.stop_ids"
+OUTLINE = "fucina.tokenizer_outline"
 
 NAMED_IDS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
