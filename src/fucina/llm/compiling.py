@@ -98,6 +98,19 @@ def preview_model(source: SourceName, recipe: Recipe, threads: int | None = None
 def _plan(
     location: Location, recipe: Recipe, threads: int | None, path: Path | None
 ) -> "tuple[Blueprint, Texts | None]":
+    blueprint, texts = _choose_formats(location, recipe, threads, path)
+    if blueprint.calibration and not blueprint.to_round:
+        log.warning(
+            "No tensor is quantised anew at %s, so %s guides no rounding.",
+            *(blueprint.quant, recipe.calibrate or recipe.imatrix),
+        )
+        return replace(blueprint, calibration={}), None
+    return blueprint, texts
+
+
+def _choose_formats(
+    location: Location, recipe: Recipe, threads: int | None, path: Path | None
+) -> "tuple[Blueprint, Texts | None]":
     size = None if recipe.size is None else parse_size(recipe.size)
     quant = recipe.quant if size is None else presets.DEFAULT
     plain.require_threads(threads)

@@ -144,6 +144,16 @@ def test_experts_that_no_token_reaches_are_rounded_plainly_and_reported(mixture,
     assert same.sum() == 4
 
 
+@pytest.mark.parametrize("quant", ["F16", None])
+def test_a_file_in_which_nothing_is_rounded_does_not_claim_a_calibration(
+    mixture, prose, tmp_path, caplog, quant
+):
+    source = fucina.compile(mixture[0], tmp_path / "source.gguf", "Q8_0")
+    path = fucina.compile(source, tmp_path / "model.gguf", quant, calibrate=prose, threads=1)
+    assert "probe.txt guides no rounding" in caplog.text
+    assert path.read_bytes() == fucina.compile(source, tmp_path / "plain.gguf", quant).read_bytes()
+
+
 def test_a_size_goes_to_the_tensors_that_matter(tmp_path):
     model = tiny_checkpoint("granitemoe", tmp_path)
     faint = model.model.layers[0].self_attn.o_proj.weight.detach() / 1000

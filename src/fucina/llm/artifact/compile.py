@@ -54,6 +54,15 @@ class Blueprint:
         shapes = self.source.graph.weights
         return lay_out((name, shapes[name], choice.format) for name, choice in self.choices.items())
 
+    @cached_property
+    def to_round(self) -> list[str]:
+        """The tensors that get a quantised format which they do not have in the source."""
+        return [
+            name
+            for name, choice in self.choices.items()
+            if choice.format.quantised and choice.format != self.source.tensors[name].format
+        ]
+
     def metadata(self, files: Mapping[str, str], digests: Mapping[str, str]) -> Metadata:
         """Return the artifact's keys, with the digests of source files and of tensors so far."""
         values = {key: value for key, value in self.source.metadata.items() if key != ALIGNMENT_KEY}

@@ -36,9 +36,8 @@ def announced(blueprint: Blueprint, texts: Texts) -> Blueprint:
 
 def calibrate(bench: Workbench, blueprint: Blueprint, texts: Texts, folder: Path) -> Blueprint:
     """Return a blueprint whose quantised tensors are rounded, into files in `folder`."""
-    stored = blueprint.source.tensors
     formats = {name: choice.format for name, choice in blueprint.choices.items()}
-    wanted = {name for name, to in formats.items() if to.quantised and to != stored[name].format}
+    wanted = set(blueprint.to_round)
     last_use = {name: part for part in bench.parts for name in part.matrices}
     runner = bench.fast_runner(wanted, Q6_K)  # AVX2 multiplies it a quarter faster than Q8_0.
     pending = batches(texts.calibration)
