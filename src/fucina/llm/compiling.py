@@ -165,8 +165,16 @@ def _with_imatrix(blueprint: Blueprint, name: SourceName) -> Blueprint:
     imatrix = read_imatrix(path, blueprint.source.graph.weights)
     unreached = dict.fromkeys(blueprint.choices, 0)
     for tensor, squares in imatrix.squares.items():
-        missed = np.flatnonzero(~squares.any(axis=1)).tolist()
+        # An expert that no token reached has all zeros in a GGUF file, and all ones in a .dat.
+        missed = np.flatnonzero(np.ptp(squares, axis=1) == 0).tolist()
         unreached[tensor] = record.report_unreached(tensor, missed, len(squares))
+    # llama-imatrix leaves out the embeddings and the head.
+    layered = [tensor for tensor in blueprint.to_round if tensor.startswith("blk.")]
+    if lacking := [tensor for tensor in layered if tensor not in imatrix.squares]:
+        log.warning(
+            "%s has no entry for %d of %d matrices, such as %s. They are rounded without it.",
+            *(path, len(lacking), len(layered), lacking[0]),
+        )
     counts = np.array(list(unreached.values()), np.uint32)
     keys = {"imatrix_digest": imatrix.digest, record.UNREACHED: counts}
     return replace(blueprint, known=Knowledge(imatrix.squares), calibration=keys)

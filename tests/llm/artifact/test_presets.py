@@ -152,6 +152,15 @@ def test_an_importance_matrix_guides_each_expert_that_it_reached(mixture, tmp_pa
     assert inspect_model(guided).calibration["unreached_experts"] == {EXPERTS: 1}
 
 
+def test_what_an_importance_matrix_does_not_cover_is_reported(mixture, tmp_path, caplog):
+    squares = np.random.default_rng(0).random((6, 64), np.float32)
+    squares[2] = 1  # As llama-imatrix fills in an expert without data.
+    imatrix = write_imatrix(tmp_path / "imatrix.dat", {EXPERTS: squares})
+    preview_model(mixture, Recipe("Q5_0", imatrix=imatrix))
+    assert "never reached 1 of 6 experts (2)" in caplog.text
+    assert "no entry for 13 of 14 matrices, such as blk.0.attn_q.weight" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["imatrix.gguf", "imatrix.dat"])
 def test_a_wrong_or_damaged_importance_matrix_is_refused(mixture, tmp_path, output, name):
     def refused(path, kind, message):

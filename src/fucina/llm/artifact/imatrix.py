@@ -28,7 +28,7 @@ _MEND = "Make it again with llama-imatrix."
 class Imatrix:
     digest: str
     squares: dict[str, Array]
-    """By tensor, float32 `[experts, columns]` in any unit; zeros where no token reached."""
+    """By tensor, float32 `[experts, columns]` in any unit; all alike where no token reached."""
 
 
 def read_imatrix(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Imatrix:
