@@ -1,5 +1,6 @@
 """`fucina.compile`: from a preset or a size, and perhaps a text, to an artifact."""
 
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,8 +14,10 @@ from fucina.errors import InputError, StorageError
 from fucina.llm.artifact import Blueprint, Report, describe_blueprint, presets, record
 from fucina.llm.artifact import compile as plain
 from fucina.llm.artifact.imatrix import read_imatrix
+from fucina.llm.artifact.plan import bits
 from fucina.llm.artifact.rules import Rules, parse_rules
 from fucina.llm.artifact.stream import Knowledge
+from fucina.llm.formats import Format
 from fucina.llm.sources import Location, SourceName, at_revision, locate
 from fucina.progress import log
 from fucina.sizes import parse_size
@@ -181,11 +184,13 @@ def _with_imatrix(blueprint: Blueprint, name: SourceName) -> Blueprint:
 
 
 def _nearest_preset(blueprint: Blueprint) -> str:
-    """GGUF wants a preset's name. This is the one for the format of most bytes."""
-    sizes: Counter[str] = Counter()
+    """GGUF wants a preset's name. This is the one for the format in use nearest the mean bits."""
+    counts: Counter[Format] = Counter()
     for tensor in blueprint.tensors.values():
-        sizes[tensor.format.name] += tensor.nbytes
-    return presets.preset_of_format(max(sizes, key=sizes.__getitem__))
+        counts[tensor.format] += math.prod(tensor.shape)
+    mean = sum(bits(format) * count for format, count in counts.items()) / counts.total()
+    nearest = min(counts, key=lambda format: (abs(bits(format) - mean), -counts[format]))
+    return presets.preset_of_format(nearest.name)
 
 
 def _same_file(path: Path, other: SourceName) -> bool:

@@ -173,6 +173,13 @@ def test_a_size_goes_to_the_tensors_that_matter(tmp_path):
     assert formats["blk.1.attn_output.weight"] == "Q8_0"
 
 
+def test_a_size_is_named_for_its_mean_bits_and_not_for_its_largest_tensors(mixture):
+    rules = ["blk.0.ffn_gate_exps=F32", "attn_q=Q8_0", "*=Q4_0"]
+    report = preview_model(mixture[0], Recipe(size="1GB", rules=rules), threads=1)
+    assert 7 < 8 * sum(tensor.bytes for tensor in report.tensors) / report.parameters < 10
+    assert report.quant == "Q8_0"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
