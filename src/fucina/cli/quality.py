@@ -22,8 +22,8 @@ _JSON_VERSION = 1
 _FIGURES = {
     "perplexity": ("Perplexity", "{:.4f} ± {:.4f}"),
     "reference_perplexity": ("The reference's perplexity", "{:.4f} ± {:.4f}"),
-    "mean_kl": ("Mean KL divergence", "{:.6f} ± {:.6f}"),
-    "p99_kl": ("99th percentile of KL divergence", "{:.6f} ± {:.6f}"),
+    "mean_kl": ("Mean KL divergence", "{:z.6f} ± {:.6f}"),
+    "p99_kl": ("99th percentile of KL divergence", "{:z.6f} ± {:.6f}"),
     "top1_agreement": ("Top-1 agreement", "{:.2%} ± {:.2%}"),
 }
 

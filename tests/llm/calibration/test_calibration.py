@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import fucina
 from fucina.cli import app
+from fucina.cli.quality import figure_lines
 from fucina.device.cpu import CpuDevice
 from fucina.errors import CapacityError, InputError, NumericalError
 from fucina.llm.artifact import inspect_model, verify_artifact
@@ -117,6 +118,10 @@ def test_calibration_comes_nearer_to_the_source_and_says_how_near(
     assert (
         inspect_model(fucina.compile(calibrated, tmp_path / "f16.gguf", "F16")).calibration is None
     )
+
+
+def test_a_divergence_that_rounds_to_zero_has_no_sign():
+    assert "-" not in figure_lines({"mean_kl": -1e-9, "mean_kl_error": 1e-9})[0]
 
 
 def test_the_bytes_depend_on_neither_threads_nor_how_the_text_was_saved(
