@@ -10,6 +10,7 @@ import fucina
 from fucina.errors import FormatError, InputError, NumericalError
 from fucina.llm.artifact import inspect_model, presets, preview_artifact, verify_artifact
 from fucina.llm.artifact.plan import choose_formats
+from fucina.llm.artifact.rules import parse_rules
 from fucina.llm.compiling import Recipe, preview_model
 from fucina.llm.formats import F32
 from fucina.llm.gguf import lay_out, read_gguf, write_gguf
@@ -91,6 +92,15 @@ def test_weights_that_no_scale_holds_are_refused_by_name(checkpoint, output, val
     with pytest.raises(NumericalError, match=rf"layers\.1\.mlp\.up_proj.*{message}"):
         fucina.compile(checkpoint, output, "Q4_K_M")
     assert not list(output.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "places"),
+    [("output.weight", [0]), ("output", [0]), ("blk.1", [1]), ("blk.1*", [1, 2]), ("outp", [1, 2])],
+)
+def test_a_rule_means_whole_parts_of_a_name_and_finds_a_tied_head(pattern, places):
+    names = ["token_embd.weight", "blk.1.attn_output.weight", "blk.10.attn_output.weight"]
+    assert parse_rules({pattern: "F16"})[0].matches(names) == [names[place] for place in places]
 
 
 def test_the_first_rule_that_matches_decides(wide):

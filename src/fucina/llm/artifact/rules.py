@@ -12,6 +12,7 @@ from fucina.llm.quantiser import SEARCHED
 Rules = str | Iterable[str] | Mapping[str, str]
 _TYPES = {format.name: format for format in (F32, F16, BF16, *SEARCHED)}
 _LONGEST_PATTERN = 256
+_HEAD, _EMBEDDINGS = ("output.weight", "output"), "token_embd.weight"
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,15 @@ class Rule:
     format: Format
 
     def matches(self, names: Collection[str]) -> list[str]:
-        """Return the names that the pattern spells in full, or else those that hold it."""
-        for pattern in (self.pattern, f"{self.pattern}.weight", f"*{self.pattern}*"):
-            if found := [name for name in names if fnmatchcase(name, pattern)]:
+        """Return the names that the pattern spells in full, or else those that hold it.
+
+        Those that hold it between dots come first, so that `blk.1` leaves `blk.10` alone.
+        """
+        if self.pattern in _HEAD and _HEAD[0] not in names and _EMBEDDINGS in names:
+            return [_EMBEDDINGS]
+        for form in (".{}.", ".{}.weight.", "*.{}.*", "*{}*"):
+            pattern = form.format(self.pattern)
+            if found := [name for name in names if fnmatchcase(f".{name}.", pattern)]:
                 return found
         raise InputError(
             f"The rule {self.pattern!r} fits none of the matrices that can be quantised, such as "
