@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := .venv/has-cuda .venv/has-photos .venv/has-viewer
 NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: demo test test-slow lint format bench
@@ -9,14 +10,14 @@ NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -n
 demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
 	$(BIN)/fucina run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
 
-test: .venv/has-cuda .venv/has-test
+test: $(EXTRAS) .venv/has-test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # Larger real models, and comparisons with llama.cpp, which takes minutes to build.
-test-slow: .venv/has-cuda .venv/has-test .venv/has-peer
+test-slow: $(EXTRAS) .venv/has-test .venv/has-peer
 	$(BIN)/pytest -m slow
 
-lint: .venv/has-cuda .venv/has-lint
+lint: $(EXTRAS) .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,20 +1,22 @@
 import json
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 from typer.testing import CliRunner
 
 from fucina.cli.splat import app
 from fucina.errors import InputError
-from fucina.splat import demo
+from fucina.splat import demo, load
 from fucina.splat.kernels import reference
 from fucina.splat.tracer import write_scene
 
 
 def invoke(*words):
-    result = CliRunner().invoke(app, [*map(str, words), "--device", "cpu"], catch_exceptions=False)
+    device = [] if words[0] == "convert" else ["--device", "cpu"]
+    result = CliRunner().invoke(app, [*map(str, words), *device], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -71,6 +73,79 @@ def test_train_takes_variants(trained, small_scene, tmp_path):
         invoke(*options, "--variant", "adam=slow")
     invoke(*options)
     assert (tmp_path / "splats.ply").read_bytes() == Path(trained).read_bytes()
+
+
+def psnr(splats, scene):
+    return json.loads(invoke("eval", splats, scene))["psnr"]
+
+
+def test_an_upright_export_stands_on_its_floor_and_still_fits_its_scene(
+    trained, small_scene, tmp_path
+):
+    options = ("--steps", 80, "--upright", "--export", "spz, .SOG", "--export", "compressed.ply")
+    lines = invoke("train", small_scene, "-o", tmp_path, *options).splitlines()
+    assert lines[1:] == [
+        str(tmp_path / f"splats.{end}") for end in ("spz", "sog", "compressed.ply")
+    ]
+    heights = -load(tmp_path).means[:, 1]
+    assert np.corrcoef(heights, load(trained).means[:, 2])[0, 1] > 0.999  # The scene's z is up.
+    assert psnr(tmp_path, small_scene) == pytest.approx(psnr(trained, small_scene), abs=0.01)
+    for export in lines[1:]:
+        assert psnr(export, small_scene) == pytest.approx(psnr(trained, small_scene), abs=0.3)
+    invoke("convert", trained, tmp_path / "later.ply", "--upright")
+    np.testing.assert_allclose(load(tmp_path / "later.ply").means, load(tmp_path).means, atol=1e-6)
+
+
+def test_exports_are_checked_before_training(small_scene, tmp_path):
+    (tmp_path / "splats.spz").write_text("mine")
+    for name, message in (("obj", "no format 'obj'"), ("spz", "--overwrite")):
+        with pytest.raises(InputError, match=message):
+            invoke("train", small_scene, "-o", tmp_path, "--export", name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_convert_replaces_nothing_unasked(trained, tmp_path):
+    output = tmp_path / "città 写真.splat"
+    output.write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        invoke("convert", trained, output)
+    assert output.read_text() == "mine"
+    count = len(load(trained))
+    report = json.loads(invoke("convert", trained, output, "--overwrite", "--json"))
+    assert report == {"path": str(output), "splats": count, "bytes": 32 * count}
+
+
+def test_antialiasing_is_remembered_by_every_format(small_scene, tmp_path):
+    options = ("--steps", 5, "--antialias", "--export", "compressed.ply,splat,spz,sog")
+    lines = invoke("train", small_scene, "-o", tmp_path, *options).splitlines()
+    assert [load(path).antialiased for path in (tmp_path, *lines[1:])] == [True] * 5
+
+
+@pytest.mark.parametrize("name", ["orbit.gif", "orbit.WEBP", "orbit.mp4"])
+def test_an_orbit_is_an_animation_of_its_images(trained, tmp_path, name):
+    options = ("render", trained, "--orbit", 4, "--size", "64x48")
+    stills = [Image.open(path) for path in invoke(*options, "-o", tmp_path / "stills").splitlines()]
+    invoke(*options, "-o", tmp_path / name)
+    if name.endswith("mp4"):
+        with av.open(tmp_path / name) as video:
+            frames = [frame.to_image() for frame in video.decode(video=0)]
+    else:
+        frames = [f.convert("RGB") for f in ImageSequence.Iterator(Image.open(tmp_path / name))]
+    errors = np.abs(np.array(frames, float)[:, None] - np.array(stills)).mean(axis=(2, 3, 4))
+    assert errors.argmin(axis=1).tolist() == [0, 1, 2, 3]
+    assert errors.diagonal().max() < 5
+    with pytest.raises(InputError, match="--overwrite"):
+        invoke(*options, "-o", tmp_path / name)
+
+
+def test_depth_comes_beside_each_view(trained, small_scene, tmp_path):
+    picture, shaded, values, *_ = invoke(
+        "render", trained, small_scene, "--depth", "-o", tmp_path
+    ).splitlines()
+    depth, photograph = np.load(values), Image.open(small_scene / "test" / Path(picture).name)
+    assert np.mean((depth > 0) == (np.asarray(photograph)[..., 3] > 127)) > 0.9
+    assert np.median(depth[depth > 0]) == pytest.approx(3.5, abs=0.4)  # The cameras are 3.7 away.
+    np.testing.assert_array_equal(np.asarray(Image.open(shaded)) > 0, depth > 0)
 
 
 def test_the_demo_saves_truth_beside_result(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from fucina.splat import kernels, train
 from fucina.splat.evidence import JOB, is_scene, open_workload
 from fucina.splat.evidence.costs import measure_load
 from fucina.splat.evidence.rig import make_camera, make_table
-from fucina.splat.formats import write_ply
+from fucina.splat.formats import save
 from fucina.splat.kernels import layout, reference
 from fucina.splat.renderer import Renderer
 from fucina.splat.training.checkpoint import require_views, save_checkpoint
@@ -157,7 +157,7 @@ def test_a_workload_starts_from_a_checkpoint_a_ply_or_their_folder(
     snapshot = replace(workload.situation.snapshot, step=500)  # A run's very end.
     with pytest.raises(InputError, match="holds neither"):
         open_workload(small_scene, cpu, tmp_path)
-    write_ply(tmp_path / "splats.ply", snapshot.tables.splats())
+    save(tmp_path / "splats.ply", snapshot.tables.splats())
     assert open_workload(small_scene, cpu, tmp_path).subject.settings["step"] == 24_020
 
     checkpoint = tmp_path / "checkpoint.npz"

@@ -11,7 +11,8 @@ from fucina.splat.scenes import load_scene
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.tracer import write_scene
 from fucina.splat.training.recipe import Settings
-from fucina.splat.training.run import check_output, train
+from fucina.splat.training.results import check_output
+from fucina.splat.training.run import train
 
 
 def run_demo(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.layout import STEP
 from fucina.splat.renderer import Renderer
 from fucina.splat.scenes import View
-from fucina.splat.scenes.images import write_png
+from fucina.splat.scenes.images import read_mask
 from fucina.splat.splats import Splats
 from fucina.splat.training.targets import as_planes, largest_sides, read_views
 
@@ -66,37 +65,25 @@ def render_views(device: Device, splats: Splats, views: Sequence[View]) -> Itera
             advance(1)
 
 
-def write_renders(
-    device: Device,
-    splats: Splats,
-    views: Sequence[View],
-    folder: Path,
-    background: str,
-    overwrite: bool,
-) -> list[Path]:
-    """Write a PNG for each view, named as its photograph is, and numbered where names repeat."""
-    level = background_level(background)
-    stems = [view.path.stem for view in views]
-    if len({stem.casefold() for stem in stems}) < len(stems):
-        stems = [f"{index:05}_{stem}" for index, stem in enumerate(stems)]
-    paths = [folder / f"{stem}.png" for stem in stems]
-    if not overwrite and (taken := next((path for path in paths if path.exists()), None)):
-        raise InputError(f"{taken} exists. Choose another folder, or use --overwrite.")
-    for path, image in zip(paths, render_views(device, splats, views), strict=True):
-        write_png(path, over_background(image, level))
-    return paths
-
-
 def evaluate(device: Device, splats: Splats, views: Sequence[View], background: str) -> Scores:
+    """Masked pixels do not count, and neither does a view that has no others."""
     level = background_level(background)
     similarity = _Similarity(device, *largest_sides(views))
+    images = render_views(device, splats, views)
     photographs = read_views(views, [view.camera for view in views])
     psnrs, ssims = [], []
-    for image, photograph in zip(render_views(device, splats, views), photographs, strict=True):
+    for view, image, photograph in zip(views, images, photographs, strict=True):
         ours, truth = over_background(image, level), over_background(premultiply(photograph), level)
-        psnrs.append(psnr(ours, truth))
-        ssims.append(similarity.of(ours, truth))
-    return Scores(float(np.mean(psnrs)), float(np.mean(ssims)), len(views))
+        kept = read_mask(view, view.camera.width, view.camera.height)
+        if kept.any():
+            ours[~kept] = truth[~kept] = 0  # The windows of SSIM reach under the mask.
+            psnrs.append(psnr(ours[kept], truth[kept]))
+            ssims.append(1 - (1 - similarity.of(ours, truth)) / kept.mean())
+    if not psnrs:
+        raise InputError(
+            f"The masks, such as {views[0].mask}, are black: nothing is left to score."
+        )
+    return Scores(float(np.mean(psnrs)), float(np.mean(ssims)), len(psnrs))
 
 
 class _Similarity:

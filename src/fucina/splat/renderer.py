@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fucina.device import Device, Program, open_device
+from fucina.device import Buffer, Device, Program, open_device
 from fucina.device.buffer import Array, ceil_div
 from fucina.errors import InputError
 from fucina.evidence.variants import Choices
@@ -34,10 +34,23 @@ class Renderer:
     ) -> None:
         self._device = device
         self._count, self._harmonics = splats.sh.shape[:2]
-        self._canvas = Canvas(device, Launcher(device.backend, choices), width, height)
+        launcher = Launcher(device.backend, choices, splats.antialiased)
+        self._canvas = Canvas(device, launcher, width, height)
         groups = max(ceil_div(self._count, layout.GROUP), 1)
         self._parameters = device.upload(layout.to_groups(layout.to_table(splats), groups))
         self._build(_PAIRS_PER_SPLAT * groups * layout.GROUP)
+
+    def replace(self, splats: Splats) -> None:
+        """Draw other splats from now on. There must be as many."""
+        groups = self._parameters.shape[0]
+        self._device.write(self._parameters, layout.to_groups(layout.to_table(splats), groups))
+
+    def follow(self, parameters: Buffer, count: int) -> None:
+        """Draw splats that are on the device already, such as those in training."""
+        self._count = count
+        if parameters is not self._parameters:
+            self._parameters = parameters
+            self._build(self.pipeline.pairs)
 
     def _build(self, pairs: int) -> None:
         self.pipeline = Pipeline(self._canvas, self._parameters, pairs)
@@ -118,15 +131,18 @@ def rasterize(
     intrinsics: ArrayLike,
     width: int,
     height: int,
+    antialias: bool = False,
     device: str = "auto",
     threads: int | None = None,
 ) -> Frame:
     """Draw splats, given as the raw values of a `.ply`: see `Splats` for their shapes.
 
     `world_to_camera` is [4, 4], with x right, y down and z forward; `intrinsics` is [3, 3].
+    `antialias` applies Mip-Splatting's 2D filter, for splats that were trained with it.
     """
     given = {"means": means, "scales": scales, "quats": quats, "opacities": opacities, "sh": sh}
-    splats = Splats(**{name: as_floats(name, values) for name, values in given.items()})
+    arrays = {name: as_floats(name, values) for name, values in given.items()}
+    splats = Splats(**arrays, antialiased=antialias)
     if not (finite := splats.finite()).all():
         raise InputError(f"Splat {finite.argmin()} holds NaN or infinity.")
     camera = Camera.from_matrices(world_to_camera, intrinsics, width, height)

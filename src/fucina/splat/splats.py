@@ -1,6 +1,6 @@
 """A set of 3D Gaussians, in the raw values that files store and training changes."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +13,7 @@ HARMONIC_COUNTS = (1, 4, 9, HARMONICS)
 SH_0 = 0.28209479177387814
 """The constant harmonic: a splat with no others has the colour 0.5 + SH_0 · sh[0]."""
 MAX_SPLATS = 2**30
+_ARRAYS = ("means", "scales", "quats", "opacities", "sh")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ class Splats:
     """[N]: logits."""
     sh: Array
     """[N, 1, 4, 9 or 16, 3]: the coefficients of the spherical harmonics, by colour."""
+    antialiased: bool = False
+    """Whether they were trained with Mip-Splatting's filter, and so should be drawn with it."""
 
     def __post_init__(self) -> None:
         for name, values in self.arrays().items():
@@ -50,10 +53,11 @@ class Splats:
         return len(self.means)
 
     def arrays(self) -> dict[str, Array]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in _ARRAYS}
 
     def select(self, rows: Array) -> "Splats":
-        return Splats(*(values[rows] for values in self.arrays().values()))
+        selected = {name: values[rows] for name, values in self.arrays().items()}
+        return Splats(**selected, antialiased=self.antialiased)
 
     def finite(self) -> Array:
         """Tell for each splat whether all of its values are finite."""

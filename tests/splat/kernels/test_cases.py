@@ -18,6 +18,7 @@ from fucina.splat.evidence.rig import (
     place,
 )
 from fucina.splat.kernels import contracts, layout, reference
+from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.kernels.sort import RadixSort
@@ -81,19 +82,41 @@ def test_the_references_gradient_of_the_loss_is_that_of_finite_differences():
         assert (above - below) / 2e-6 == pytest.approx(gradient.flat[index], rel=1e-4, abs=1e-9)
 
 
-def test_the_steps_gradient_is_that_of_finite_differences(device):
+def test_the_references_gradients_with_a_mask_and_gains_are_those_of_finite_differences():
+    image, target = make_pictures(14, 9)
+    step, random = make_step(make_camera(14, 9))[0], np.random.default_rng(0)
+    image, gains, kept = (
+        image.astype(np.float64),
+        np.array([0.2, -0.1, 0]),
+        random.random((9, 14)) < 0.7,
+    )
+    truth = reference.AdjustedLoss(image, target, step, gains, kept)
+    for _ in range(10):
+        nudge, shift = 1e-7 * random.normal(size=image.shape), 1e-7 * random.normal(size=3)
+        above, below = (
+            reference.AdjustedLoss(image + s * nudge, target, step, gains + s * shift, kept).value
+            for s in (1, -1)
+        )
+        change = (truth.image_gradient * nudge).sum() + truth.by_log_gains @ shift
+        assert (above - below) / 2 == pytest.approx(change, rel=1e-4)
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_the_steps_gradient_is_that_of_finite_differences(device, antialias):
     """Wide, faint splats reach every pixel, so that no nudge crosses a cut-off."""
     camera = StepRig.CAMERA
     table = make_table(camera, 6, seed=3).astype(np.float64)
     table[:, :3] = place(camera, table[:, 11:13] * 20 + (18, 11), np.arange(6) / 4 + 2)
     table[:, 3:6] = table[:, 3:6] / 8 + 0.3
     table[:, layout.OPACITY] /= 6
-    rig = StepRig(Harness(device), table)
+    if antialias:  # Thin enough for the filter to matter.
+        table[:, 3:5] -= 3.3
+    rig = StepRig(Harness(device), table, antialias=antialias)
     rig.run(*rig.pipeline.forward(), *rig.loss, *rig.pipeline.backward())
     gradient = rig.table(rig.pipeline.gradients)
 
     def loss(nudged):
-        image = reference.Picture(nudged, camera).image
+        image = reference.Picture(nudged, camera, antialias).image
         return reference.Loss(image, rig.target, rig.step[0]).value
 
     random = np.random.default_rng(0)
@@ -118,6 +141,14 @@ def test_nvrtc_compiles_every_kernel_of_every_variant(simulated, capability):
             parts = segments([*rig.step_work(), *rig.pipeline.backward()])
             kernels += [x.kernel for part in parts if isinstance(part, list) for x in part]
             kernels += map(rig.launcher.kernel, (contracts.SURVEY, contracts.RESAMPLE))
+    harness = Harness(simulated, defaults)
+    rig = StepRig(harness, make_table(StepRig.CAMERA, 1), pairs=1, antialias=True)
+    targets = harness.allocate((1, *rig.canvas.image.shape), np.uint8)
+    masks = harness.allocate((1, *targets.shape[2:]), np.uint8)
+    exposures = Exposures(*(harness.allocate((1,), t) for t in (layout.EXPOSURE, layout.VISIT)))
+    kernels += [x.kernel for x in rig.step_work()]
+    for options in ((masks, None), (None, exposures), (masks, exposures)):
+        kernels += [x.kernel for x in adjusted_loss(rig.canvas, targets, *options)]
     declared = {c for c in vars(contracts).values() if isinstance(c, Contract)}
     assert {kernel.contract for kernel in kernels} == declared
     for source, text in {(kernel.source, kernel.text) for kernel in kernels}:

@@ -11,6 +11,7 @@ from fucina.errors import CapacityError, FormatError, InputError, StorageError, 
 from fucina.splat import load, train
 from fucina.splat.tracer import write_scene
 from fucina.splat.training import run
+from fucina.splat.training.model import Model
 from fucina.splat.training.trainer import Trainer
 
 SHORT = {"steps": 60, "max_splats": 400, "seed": 5, "device": "cpu", "threads": 1}
@@ -43,7 +44,10 @@ def stopped(small_scene, tmp_path, request):
 
 def test_a_run_leaves_its_result_alone_and_keeps_it(small_scene, finished):
     folder = finished.path.parent
-    assert [path.name for path in folder.iterdir()] == ["splats.ply"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "splats.ply",
+        "splats.ply.fucina.json",
+    ]
     assert (finished.steps, finished.splats) == (60, len(load(finished.path)))
     with pytest.raises(InputError, match="--overwrite"):
         train(small_scene, folder, **SHORT)
@@ -82,9 +86,39 @@ def test_a_damaged_or_newer_checkpoint_is_refused(small_scene, stopped):
         path.write_bytes(content)
         with pytest.raises(FormatError, match=r"checkpoint\.npz is cut off or damaged"):
             train(small_scene, stopped, resume=True)
-    np.savez(path, header=json.dumps({"version": 2}))
-    with pytest.raises(UnsupportedError, match="version 2"):
+    np.savez(path, header=json.dumps({"version": 3}))
+    with pytest.raises(UnsupportedError, match="version 3"):
         train(small_scene, stopped, resume=True)
+
+
+def test_a_checkpoint_of_version_1_goes_on_as_it_would_have(small_scene, finished, stopped):
+    path = stopped / "checkpoint.npz"
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    header = json.loads(arrays.pop("header").item())
+    header["version"] = 1
+    header["settings"] = {
+        name: header["settings"][name] for name in ("steps", "max_splats", "seed")
+    }
+    del header["recipe"]["exposure_rates"]
+    np.savez(path, header=json.dumps(header), **arrays)
+    resumed = train(small_scene, stopped, resume=True, device="cpu")
+    assert resumed.path.read_bytes() == finished.path.read_bytes()
+
+
+def test_a_run_that_diverges_exports_only_finite_splats(small_scene, tmp_path, monkeypatch):
+    splats = Model.splats
+
+    def diverged(model):
+        result = splats(model)
+        result.means[0], result.scales[1], result.sh[2] = np.nan, np.inf, -np.inf
+        return result
+
+    monkeypatch.setattr(Model, "splats", diverged)
+    result = train(small_scene, tmp_path, **SHORT)
+    written = load(result.path)
+    assert written.finite().all()
+    assert len(written) == result.splats - 3
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(

@@ -87,7 +87,7 @@ def test_overflows_in_mid_training_change_nothing(cpu, scene, unbroken):
 def test_a_small_pool_of_targets_changes_nothing(cpu, scene, unbroken, slots, resident):
     pool = TargetPool(cpu, scene.views("train"), resident, nbytes=slots * 4 * 40 * 48)
     trainer = start(cpu, scene, targets=pool)
-    assert trainer.targets.slots == slots
+    assert pool.slots + pool.ahead == slots
     assert_same_bits(finish(trainer), unbroken)
 
 

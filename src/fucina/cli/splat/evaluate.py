@@ -1,7 +1,7 @@
 """`fucina splat eval`: score splats against a scene's photographs."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -9,6 +9,7 @@ import typer
 from fucina.cli.options import DeviceOption, ThreadsOption
 from fucina.cli.output import print_lines
 from fucina.cli.splat.options import (
+    AntialiasOption,
     BackgroundOption,
     ResolutionOption,
     SceneArgument,
@@ -24,6 +25,7 @@ def eval_command(
     split: SplitOption = "test",
     background: BackgroundOption = "white",
     max_resolution: ResolutionOption = None,
+    antialias: AntialiasOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as without it.")] = True,
@@ -33,16 +35,18 @@ def eval_command(
     Example: fucina splat eval out/splats.ply lego --split val --background black
     """
     from fucina.device import open_device
-    from fucina.splat import load
     from fucina.splat.evaluation import evaluate
+    from fucina.splat.formats import load_for_scene
     from fucina.splat.scenes import load_scene
 
+    read = load_for_scene(splats)
+    read = replace(read, antialiased=read.antialiased or antialias)
     loaded = load_scene(scene, max_resolution, hold_out=True)
     views = loaded.views(split)
     if loaded.held_out:
         log.info("The scene has no split: test is every 8th view, unseen only after train --eval.")
     with open_device(device, threads) as opened:
-        scores = evaluate(opened, load(splats), views, background)
+        scores = evaluate(opened, read, views, background)
     log.info(
         "%s/%s, %d views: PSNR %.2f dB, SSIM %.4f",
         *(split, background, scores.views, scores.psnr, scores.ssim),

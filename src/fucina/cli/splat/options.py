@@ -6,13 +6,33 @@ from typing import Annotated
 import typer
 
 SceneArgument = Annotated[
-    Path, typer.Argument(help="A folder with transforms*.json, or with a COLMAP model.")
+    Path, typer.Argument(help="A folder or .zip with transforms*.json, or with a COLMAP model.")
 ]
-SplatsArgument = Annotated[Path, typer.Argument(help="A .ply, or a folder that train wrote.")]
+SplatsArgument = Annotated[
+    Path, typer.Argument(help="A .ply, .splat, .spz or .sog, or a folder that train wrote.")
+]
 OutputOption = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 SplitOption = Annotated[
     str, typer.Option(help="train, val or test. With no split of its own, every 8th view is test.")
+]
+AntialiasOption = Annotated[
+    bool,
+    typer.Option(
+        "--antialias", help="For splats that were trained with it, if their file does not say."
+    ),
+]
+UprightOption = Annotated[bool, typer.Option("--upright", help="Level and centre the splats.")]
+UpOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="AXIS",
+        help="Which way is up in the file: x, y, z, -x, -y or -z.",
+        show_default="by the cameras it was trained on, or -y",
+    ),
+]
+PortOption = Annotated[
+    int, typer.Option(min=0, max=65535, help="The viewer's port, or the next that is free.")
 ]
 BackgroundOption = Annotated[str, typer.Option(help="white or black.")]
 ResolutionOption = Annotated[

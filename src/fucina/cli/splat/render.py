@@ -1,39 +1,91 @@
 """`fucina splat render`: draw splats as pictures."""
 
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from fucina.cli.options import DeviceOption, ThreadsOption
 from fucina.cli.output import print_lines
 from fucina.cli.splat.options import (
+    AntialiasOption,
     BackgroundOption,
-    OutputOption,
     OverwriteOption,
     ResolutionOption,
-    SceneArgument,
     SplatsArgument,
     SplitOption,
+    UpOption,
 )
+from fucina.errors import InputError
+
+_ORBIT_FRAMES = 90
 
 
 def render_command(
     splats: SplatsArgument,
-    scene: SceneArgument,
-    output: OutputOption,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A folder for PNG files, or a .gif, .webp or .mp4."),
+    ],
+    scene: Annotated[
+        Path | None, typer.Argument(help="The scene whose cameras to use. Without it, an orbit.")
+    ] = None,
     split: SplitOption = "test",
-    background: BackgroundOption = "white",
     max_resolution: ResolutionOption = None,
+    orbit: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=10_000, metavar="FRAMES", help="Circle the splats.", show_default="90"
+        ),
+    ] = None,
+    size: Annotated[str, typer.Option(metavar="WxH", help="Of an orbit's frames.")] = "960x540",
+    up: UpOption = None,
+    depth: Annotated[bool, typer.Option("--depth", help="Draw depth as well.")] = False,
+    fps: Annotated[int, typer.Option(min=1, max=120, help="Of an animation.")] = 25,
+    background: BackgroundOption = "white",
+    antialias: AntialiasOption = False,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
 ) -> None:
-    """Draw splats from a scene's cameras, as PNG files.
+    """Draw splats from a scene's cameras or on an orbit, as images or an animation.
 
-    Example: fucina splat render out/splats.ply lego -o out/test
+    Example: fucina splat render out/splats.ply -o orbit.webp
     """
     from fucina.device import open_device
-    from fucina.splat import load
-    from fucina.splat.evaluation import write_renders
+    from fucina.splat import formats, pictures
+    from fucina.splat.bearings import Bearings
     from fucina.splat.scenes import load_scene
 
-    views = load_scene(scene, max_resolution, hold_out=True).views(split)
+    sides = _parse_size(size)
+    if scene is None:
+        read, bearings = formats.load_with_bearings(splats, up)
+        bearings = bearings or Bearings.of_points(read.means)
+    else:
+        read = formats.load_for_scene(splats)
+        loaded = load_scene(scene, max_resolution, hold_out=True)
+        known = [view.camera for views in loaded.splits.values() for view in views]
+        bearings = Bearings.of_cameras(known, read.means)
+    if scene is None or orbit:
+        cameras = bearings.orbit(orbit or _ORBIT_FRAMES, *sides)
+        stems = [f"{index:05}" for index in range(len(cameras))]
+    else:
+        cameras = [view.camera for view in loaded.views(split)]
+        stems = [view.path.stem for view in loaded.views(split)]
+
+    read = replace(read, antialiased=read.antialiased or antialias)
+    film, paths = pictures.Film(read, cameras, background, depth), [output]
     with open_device(device, threads) as opened:
-        paths = write_renders(opened, load(splats), views, output, background, overwrite)
+        if output.suffix.lower() in pictures.ANIMATIONS:
+            pictures.write_animation(opened, film, output, fps, overwrite)
+        else:
+            paths = pictures.write_images(opened, film, output, stems, overwrite)
     print_lines(map(str, paths))
+
+
+def _parse_size(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"\s*([1-9]\d{0,5})\s*[x×]\s*([1-9]\d{0,5})\s*", text.lower())):
+        raise InputError(f"A size is written as 1920x1080, not {text!r}.")
+    return int(sides[1]), int(sides[2])

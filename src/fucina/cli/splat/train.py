@@ -1,17 +1,26 @@
 """`fucina splat train`: fit splats to photographs."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
-from fucina.cli.output import print_result
-from fucina.cli.splat.options import OutputOption, OverwriteOption, ResolutionOption, SceneArgument
+from fucina.cli.output import print_lines, print_result
+from fucina.cli.splat.options import (
+    OutputOption,
+    OverwriteOption,
+    PortOption,
+    ResolutionOption,
+    UprightOption,
+)
 
 
 def train_command(
-    scene: SceneArgument,
+    scene: Annotated[
+        Path, typer.Argument(help="A posed scene, a folder of photographs, a .zip or a video.")
+    ],
     output: OutputOption,
     steps: Annotated[
         int | None, typer.Option(help="All schedules scale with it.", show_default="30000")
@@ -27,6 +36,30 @@ def train_command(
     hold_out: Annotated[
         bool, typer.Option("--eval", help="Hold out every 8th view, if the scene has no split.")
     ] = False,
+    exposure: Annotated[
+        bool, typer.Option("--exposure", help="Fit each photograph's exposure and white balance.")
+    ] = False,
+    antialias: Annotated[
+        bool, typer.Option("--antialias", help="Train with Mip-Splatting's 2D filter.")
+    ] = False,
+    image_cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most memory for decoded photographs.",
+            show_default="4GiB, or a quarter of what is free",
+        ),
+    ] = None,
+    frames: Annotated[
+        int | None, typer.Option(help="How many to take of a video.", show_default="120 to 300")
+    ] = None,
+    export: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FORMAT", help="Also write compressed.ply, splat, spz or sog."),
+    ] = None,
+    upright: UprightOption = False,
+    view: Annotated[bool, typer.Option("--view", help="Watch in a browser.")] = False,
+    port: PortOption = 8080,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
     overwrite: OverwriteOption = False,
     variants: VariantOption = None,
@@ -34,7 +67,7 @@ def train_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit splats to posed photographs, and write OUTPUT/splats.ply.
+    """Fit splats to photographs, and write OUTPUT/splats.ply.
 
     Example: fucina splat train lego -o out
     """
@@ -48,6 +81,14 @@ def train_command(
         seed=seed,
         max_resolution=max_resolution,
         hold_out=hold_out or None,
+        exposure=exposure or None,
+        antialias=antialias or None,
+        image_cache=image_cache,
+        frames=frames,
+        export=export or (),
+        upright=upright,
+        view=view,
+        port=port,
         resume=resume,
         overwrite=overwrite,
         device=device,
@@ -58,3 +99,5 @@ def train_command(
         f"{result.path}: {result.splats:,} splats, {result.steps:,} steps, {result.seconds:.1f} s"
     )
     print_result(as_json, asdict(result), summary)
+    if not as_json:
+        print_lines(map(str, result.exports))

@@ -89,6 +89,8 @@ def cost_of(launch: Launch, canvas: Canvas, splats: int, load: Load, windows: in
         "loss": Cost(36 * pixels, (7 * _BLUR + 45) * windows),
         "ssim_forward": Cost(56 * pixels, (4 * _BLUR + 35) * windows),
         "ssim_backward": Cost(72 * pixels, (3 * _BLUR + 10) * windows),
+        "adjust": Cost(37 * pixels, 9 * pixels),
+        "adjust_backward": Cost(45 * pixels, 18 * pixels),
         "blend_backward": Cost(drawn + 32 * pixels + 2 * _SUMS * shown, 31 * hits),
         "project_backward": Cost(
             splats * (_PARAMETERS + written + 2 * _SUMS + 2 * _STATISTICS + 12),

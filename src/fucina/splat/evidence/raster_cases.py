@@ -43,8 +43,11 @@ def _expect(rig: Rig, image: Array, gradients: Array) -> None:
     require(not rig.device.read(rig.pipeline.sums).view(np.float32).any(), "the sums are cleared")
 
 
-def both_ways(harness: Harness, table: Array, camera: Camera) -> tuple[Rig, reference.Picture]:
-    rig, truth = Rig(harness, table, camera), reference.Picture(table, camera)
+def both_ways(
+    harness: Harness, table: Array, camera: Camera, antialias: bool = False
+) -> tuple[Rig, reference.Picture]:
+    rig = Rig(harness, table, camera, antialias=antialias)
+    truth = reference.Picture(table, camera, antialias)
     gradient = np.random.default_rng(1).normal(size=truth.image.shape).astype(np.float32)
     _draw_and_differentiate(rig, gradient)
     _expect(rig, truth.image, truth.backward(gradient)[0])
@@ -55,6 +58,17 @@ def random_splats(width: int, height: int, count: int, harness: Harness) -> None
     camera = make_camera(width, height)
     _, truth = both_ways(harness, make_table(camera, count), camera)
     require(truth.image.any(), "some splat shows")
+
+
+def antialiased_splats(harness: Harness) -> None:
+    """From needles and specks, which the filter hides, to splats that it leaves alone."""
+    camera = make_camera(45, 27)
+    table = make_table(camera, 203)
+    table[::2, layout.SCALES : layout.QUATS] -= 1.5
+    table[::9, layout.SCALES : layout.SCALES + 2] = -12
+    _, truth = both_ways(harness, table, camera, antialias=True)
+    plain = reference.Picture(table, camera)
+    require(np.abs(truth.image - plain.image).max() > 0.1, "the filter changes the picture")
 
 
 def hidden_splats(count: int, harness: Harness) -> None:

@@ -23,8 +23,9 @@ def expect(contract: Contract, operand: str, actual: Array, truth: ArrayLike) ->
     compare(f"{contract.name}.{operand}", actual, truth, contract[operand].tolerance)
 
 
-def launcher_of(harness: Harness) -> Launcher:
-    return Launcher(harness.device.backend, harness.choices if harness.choices.stages else None)
+def launcher_of(harness: Harness, antialias: bool = False) -> Launcher:
+    choices = harness.choices if harness.choices.stages else None
+    return Launcher(harness.device.backend, choices, antialias)
 
 
 def run(harness: Harness, *work: Work) -> None:
@@ -96,9 +97,16 @@ def make_pictures(width: int, height: int) -> tuple[Array, Array]:
 class Rig:
     """As in training, the canvas is larger than the image, and buffers than their counts."""
 
-    def __init__(self, harness: Harness, table: Array, camera: Camera, pairs: int = 30_000) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        table: Array,
+        camera: Camera,
+        pairs: int = 30_000,
+        antialias: bool = False,
+    ) -> None:
         self.harness, self.device, self.camera = harness, harness.device, camera
-        self.launcher = launcher_of(harness)
+        self.launcher = launcher_of(harness, antialias)
         self.canvas = Canvas(harness, self.launcher, camera.width + 9, camera.height + 3)
         self.groups = len(table) // layout.GROUP + 2
         self.parameters = self.upload_table(table)
@@ -144,8 +152,10 @@ class StepRig(Rig):
 
     CAMERA = make_camera(37, 22)
 
-    def __init__(self, harness: Harness, table: Array, pairs: int = 30_000) -> None:
-        super().__init__(harness, table, self.CAMERA, pairs)
+    def __init__(
+        self, harness: Harness, table: Array, pairs: int = 30_000, antialias: bool = False
+    ) -> None:
+        super().__init__(harness, table, self.CAMERA, pairs, antialias)
         random, pixels = np.random.default_rng(2), (self.camera.height, self.camera.width, 4)
         self.target = random.integers(256, size=pixels, dtype=np.uint8)
         self.old_moments = random.uniform(1e-6, 1e-4, (len(table), layout.MOMENT_ROWS))

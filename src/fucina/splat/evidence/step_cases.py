@@ -21,6 +21,7 @@ from fucina.splat.evidence.rig import (
     require,
 )
 from fucina.splat.kernels import contracts, layout, reference
+from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
 from fucina.splat.kernels.launcher import EMIT_CHUNK, over_items
 from fucina.splat.kernels.pipeline import Pipeline
 from fucina.splat.scenes import View
@@ -46,6 +47,40 @@ def loss(width: int, height: int, harness: Harness) -> None:
     errors = harness.device.read(rig.canvas.errors).sum(axis=0)
     expect(contracts.LOSS, "errors", errors, truth.errors)
     expect(contracts.LOSS, "image_gradient", rig.picture(rig.canvas.image_gradient), truth.gradient)
+
+
+def adjustments(masked: bool, exposed: bool, harness: Harness) -> None:
+    """The loss with a mask and gains, of the second slot and the third view."""
+    camera, random, device = make_camera(301, 9), np.random.default_rng(3), harness.device
+    rig = Rig(harness, make_table(camera, 0), camera)
+    image, target = make_pictures(camera.width, camera.height)
+    image, target = np.roll(image, -20, axis=1), np.roll(target, -20, axis=1)
+    kept = random.random(target.shape[:2]) < (0.7 if masked else 1)
+    before = random.uniform(0.001, 0.3, (4, 6)).astype(np.float32).view(layout.EXPOSURE)[:, 0]
+    visits = np.array([(0, 1, 1), (2, 0.02, 1.7)], layout.VISIT)
+    rig.change_step(target=1)
+    device.write(rig.canvas.image, rig.planes(image))
+    device.write(rig.canvas.count("steps"), np.ones(1, np.int32))
+    targets = harness.upload(np.stack([rig.planes(target // 2), rig.planes(target)]))
+    planes = rig.planes(np.dstack([~kept, kept] * 2).astype(np.uint8))
+    masks = harness.upload(planes[:2]) if masked else None
+    exposures = Exposures(harness.upload(before), harness.upload(visits)) if exposed else None
+    rig.run(*adjusted_loss(rig.canvas, targets, masks, exposures))
+
+    log_gains = before["log_gains"][2] * exposed
+    truth = reference.AdjustedLoss(image, target, rig.step[0], log_gains, kept)
+    expect(contracts.ADJUST, "adjusted", rig.picture(rig.canvas.adjusted), truth.adjusted)
+    ours = rig.picture(rig.canvas.image_gradient).astype(np.float64)
+    ours[..., 3] -= ours[..., :3] @ rig.step[0]["background"]
+    expect(contracts.ADJUST_BACKWARD, "image_gradient", ours, truth.image_gradient)
+    require(not ours[~kept].any(), "an ignored pixel has no gradient")
+    if exposures:
+        after = device.read(exposures.exposures)
+        moved, squares = reference.fit_exposure(before[2], truth.by_log_gains, visits[1])
+        move = after["log_gains"][2] - log_gains
+        expect(contracts.FIT_EXPOSURE, "exposures", move, moved - log_gains)
+        expect(contracts.FIT_EXPOSURE, "exposures", after["mean_squares"][2], squares)
+        require((after != before).tolist() == [False, False, True, False], "the others stay")
 
 
 def whole_step(harness: Harness) -> None:

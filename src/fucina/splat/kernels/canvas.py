@@ -32,6 +32,11 @@ class Canvas:
         return self.memory.allocate(self.image.shape, np.float32)
 
     @cached_property
+    def adjusted(self) -> Buffer:
+        """The image after masks and exposure."""
+        return self.memory.allocate(self.image.shape, np.float32)
+
+    @cached_property
     def errors(self) -> Buffer:
         _, rows, pitch = self.image.shape
         patch = self.launcher.shapes.patch
@@ -46,15 +51,15 @@ class Canvas:
         """Return one count of the state, as a buffer of its own."""
         return self.state.view((1,), np.int32, dict(STATE.fields or ())[field][1])
 
-    def loss(self, targets: Buffer) -> list[Launch]:
-        """From `image` to `errors` and `image_gradient`."""
+    def loss(self, targets: Buffer, image: Buffer | None = None) -> list[Launch]:
+        """From an image, by default its own, to `errors` and `image_gradient`."""
 
         def launch(contract: Contract, **buffers: Buffer) -> Launch:
             return over_blocks(
                 self.launcher.kernel(contract, PATCH=self.launcher.shapes.patch),
                 4 * self.errors.shape[0],
                 step=self.step,
-                image=self.image,
+                image=self.image if image is None else image,
                 targets=targets,
                 errors=self.errors,
                 **buffers,

@@ -10,7 +10,7 @@ import numpy as np
 
 from fucina.device import Contract, Tolerance, reads, scratch, updates, writes
 from fucina.device.contract import Access
-from fucina.splat.kernels.layout import STATE, STEP, SUMS
+from fucina.splat.kernels.layout import EXPOSURE, STATE, STEP, SUMS, VISIT
 
 _F32, _I32, _U32 = np.float32, np.int32, np.uint32
 
@@ -183,6 +183,38 @@ SSIM_BACKWARD = Contract(
         reads("slopes", _F32, _SLOPES),
         _IMAGE_GRADIENT,
         replace(_ERRORS, access=Access.UPDATE),
+    ),
+)
+
+_VISITS = reads("visits", VISIT, ("planned",))
+_ADJUSTMENTS = (
+    _STATE,
+    reads("masks", np.uint8, ("slots", "rows", "pitch"), when="MASKED"),  # Zero is ignored.
+    reads("exposures", EXPOSURE, ("views",), when="EXPOSED"),
+    replace(_VISITS, when="EXPOSED"),
+)
+
+ADJUST = Contract(
+    "adjust", (*_PICTURES, *_ADJUSTMENTS, updates("adjusted", _F32, _PLANES, tolerance=_ROUNDING))
+)
+ADJUST_BACKWARD = Contract(
+    "adjust_backward",
+    (
+        _STEP,
+        reads("image", _F32, _PLANES),
+        *_ADJUSTMENTS,
+        _IMAGE_GRADIENT,
+        updates("row_sums", _F32, ("rows", 3), when="EXPOSED"),
+    ),
+)
+FIT_EXPOSURE = Contract(
+    "fit_exposure",
+    (
+        _STEP,
+        _STATE,
+        _VISITS,
+        reads("row_sums", _F32, ("rows", 3)),
+        updates("exposures", EXPOSURE, ("views",), tolerance=_GRADIENT),
     ),
 )
 

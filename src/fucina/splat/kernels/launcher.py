@@ -56,6 +56,9 @@ _SOURCES = {
     contracts.LOSS: ("loss", 256),
     contracts.SSIM_FORWARD: ("loss", 256),
     contracts.SSIM_BACKWARD: ("loss", 256),
+    contracts.ADJUST: ("adjust", 256),
+    contracts.ADJUST_BACKWARD: ("adjust", 256),
+    contracts.FIT_EXPOSURE: ("mapped", 32),
     contracts.BLEND_BACKWARD: ("blend", 32),
     contracts.PROJECT_BACKWARD: ("mapped", 128),
     contracts.ADAM: ("mapped", 128),
@@ -74,7 +77,12 @@ _LAYOUT = {
 
 
 class Launcher:
-    def __init__(self, backend: str, choices: Choices | None = None) -> None:
+    """With `antialias`, a splat loses as much opacity as the dilation adds to its area."""
+
+    def __init__(
+        self, backend: str, choices: Choices | None = None, antialias: bool = False
+    ) -> None:
+        self.antialias = antialias
         self.backend, self.choices = backend, choices or Choices(stages(backend))
         self._packs = self.choices["splats"] == "f16"
         self.footprint = layout.PACKED_FOOTPRINT if self._packs else layout.FOOTPRINT
@@ -96,6 +104,8 @@ class Launcher:
         names = {operand.name for operand in contract.operands}
         if "footprints" in names:
             common |= {"STORED_FOOTPRINT": self.footprint, "PACKED_SPLATS": self._packs}
+        if contract in (contracts.PROJECT, contracts.PROJECT_BACKWARD):
+            common["ANTIALIAS"] = self.antialias
         if "logits" in names:
             common["HOST_DECAY"] = self.choices["decay"] == "host"
         source = self._folder / f"{stem}{self.shapes.suffix}"

@@ -65,6 +65,12 @@ STATE = record_type(
 )
 """Counts that stay on the device. `overflow` is sticky, and stops every change to the splats."""
 
+EXPOSURE = record_type("Exposure", log_gains=(_F32, (3,)), mean_squares=(_F32, (3,)))
+"""How much brighter than the splats a photograph is in each colour, and its optimiser's state."""
+
+VISIT = record_type("Visit", view=_I32, rate=_F32, unbias=_F32)
+"""What a step that fits exposures needs beside its `STEP`."""
+
 FOOTPRINT = record_type(
     "Footprint",
     x=_F32,

@@ -17,6 +17,7 @@ from fucina.splat.kernels.work import Work
 MAX_PAIRS = 2**31 - 2**16
 """Pairs are counted in 32 bits, with room for a chunk past the last."""
 
+_SORTING_BYTES = 21  # For a splat: two keys, two values, its pairs, and its share of digits.
 _SUM_SCOPES = {"BY_PIXEL": 0, "BY_SUBGROUP": 1, "BY_TILE": 2}
 
 
@@ -28,10 +29,13 @@ def _sums_each_pair(launcher: Launcher) -> bool:
     return sums_in_order(launcher.backend, launcher.choices)
 
 
+def _bytes_per_pair(launcher: Launcher) -> int:
+    return _lister(launcher).BYTES_PER_PAIR + SUMS.itemsize * _sums_each_pair(launcher)
+
+
 def room_for_pairs(needed: int, device: Device, launcher: Launcher) -> int:
     """Return the capacity to take when `needed` pairs did not fit."""
-    each = _lister(launcher).BYTES_PER_PAIR + SUMS.itemsize * _sums_each_pair(launcher)
-    most = min(MAX_PAIRS, device.free_bytes() // each)
+    most = min(MAX_PAIRS, device.free_bytes() // _bytes_per_pair(launcher))
     if needed > most:
         raise CapacityError(
             f"One view has {needed:,} pairs of a splat and a tile, and there is room for "
@@ -53,6 +57,14 @@ class Pipeline:
         self.tile_starts = memory.allocate((canvas.tiles + 1,), np.int32)
         on_gpu = self._launcher.on_gpu
         self._tile_order = memory.allocate((canvas.tiles,), np.int32) if on_gpu else None
+
+    @property
+    def bytes_per_splat(self) -> float:
+        """Of its buffers, with each splat's share of the room for pairs."""
+        own = self._launcher.footprint.itemsize + SUMS.itemsize + _SORTING_BYTES
+        if self._launcher.choices["adam"] != "fused":
+            own += self.parameters.nbytes // self._splats
+        return own + _bytes_per_pair(self._launcher) * self.pairs / self._splats
 
     @cached_property
     def sums(self) -> Buffer:

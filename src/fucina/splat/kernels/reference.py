@@ -44,7 +44,7 @@ def harmonics(directions: Array) -> Array:
     return np.stack(columns, axis=1)
 
 
-def project(table: Array, camera: Camera) -> tuple[Array, Array]:
+def project(table: Array, camera: Camera, antialias: bool = False) -> tuple[Array, Array]:
     """Return depths, and [N, 9]: centre, inverse covariance (xx, xy, yy), opacity and colour."""
     linear, focal = camera.world_to_camera[:3, :3], np.array([camera.fx, camera.fy])
     size, principal = np.array([camera.width, camera.height]), np.array([camera.cx, camera.cy])
@@ -57,12 +57,16 @@ def project(table: Array, camera: Camera) -> tuple[Array, Array]:
     jacobians[:, [0, 1], [0, 1]] = focal / depths
     jacobians[:, :, 2] = (principal - held) / depths
     factors = jacobians @ linear @ rotations(table[:, 6:10]) * np.exp(table[:, None, 3:6])
-    conics = np.linalg.inv(factors @ factors.transpose(0, 2, 1) + 0.3 * np.eye(2))
+    covariances = factors @ factors.transpose(0, 2, 1)
+    conics = np.linalg.inv(covariances + 0.3 * np.eye(2))
 
     offsets = table[:, :3] - camera.eye
     basis = harmonics(offsets / np.sqrt((offsets**2).sum(axis=1, keepdims=True)))
     colours = 0.5 + (basis[:, :, None] * table[:, 11:].reshape(-1, 16, 3)).sum(axis=1)
     opacities = 1 / (1 + np.exp(-table[:, 10]))
+    if antialias:
+        (a, b), (c, d) = (covariances @ conics).transpose(1, 2, 0)
+        opacities = opacities * np.sqrt(a * d - b * c)
     flat = [centres, conics[:, [0, 0, 1], [0, 1, 1]], opacities, colours * (colours.real > 0)]
     return depths[:, 0].real, np.column_stack(flat)
 
@@ -77,9 +81,9 @@ class _Layer(NamedTuple):
 class Picture:
     """A render, with what its backward pass needs. Its cost is splats times pixels."""
 
-    def __init__(self, table: Array, camera: Camera) -> None:
-        self._table, self._camera = table.astype(np.float64), camera
-        self.depths, self._flat = project(self._table, camera)
+    def __init__(self, table: Array, camera: Camera, antialias: bool = False) -> None:
+        self._table, self._camera, self._antialias = table.astype(np.float64), camera, antialias
+        self.depths, self._flat = project(self._table, camera, antialias)
         self._y, self._x = np.mgrid[: camera.height, : camera.width] + 0.5
         self.image = np.zeros((camera.height, camera.width, 4))
         self._layers = []
@@ -119,7 +123,7 @@ class Picture:
 
         gradient = np.zeros_like(self._table)
         for column, nudge in enumerate(1e-30j * np.eye(self._table.shape[1])):
-            slopes = project(self._table + nudge, self._camera)[1].imag * 1e30
+            slopes = project(self._table + nudge, self._camera, self._antialias)[1].imag * 1e30
             gradient[:, column] = (slopes * by_flat).sum(axis=1)
         return gradient, scores
 
@@ -173,6 +177,28 @@ class Loss:
         self.gradient[..., :3] -= structural * by_x
         self.image_gradient = self.gradient.copy()
         self.image_gradient[..., 3] -= self.gradient[..., :3] @ background
+
+
+class AdjustedLoss:
+    """The same with a gain on each colour, and with the target's own pixels where not `kept`."""
+
+    def __init__(
+        self, image: Array, target: Array, step: Array, log_gains: Array, kept: Array
+    ) -> None:
+        factors = kept[..., None] * np.append(np.exp(log_gains.astype(np.float64)), 1)
+        premultiplied = target / 255
+        premultiplied[..., :3] *= premultiplied[..., 3:]
+        self.adjusted = factors * image + ~kept[..., None] * premultiplied
+        loss = Loss(self.adjusted, target, step)
+        self.value, self.image_gradient = loss.value, factors * loss.image_gradient
+        self.by_log_gains = (self.image_gradient * image).sum(axis=(0, 1))[:3]
+
+
+def fit_exposure(exposure: Array, gradient: Array, visit: Array) -> tuple[Array, Array]:
+    """Return the logarithms of the gains and the mean squares after a step of RMSProp."""
+    squares = 0.9 * exposure["mean_squares"].astype(np.float64) + 0.1 * gradient**2
+    move = float(visit["rate"]) * gradient / (np.sqrt(squares * float(visit["unbias"])) + 1e-15)
+    return exposure["log_gains"] - move, squares
 
 
 def adam(table: Array, moments: Array, gradient: Array, step: Array) -> tuple[Array, Array]:

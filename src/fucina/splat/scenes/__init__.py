@@ -6,12 +6,21 @@ from pathlib import Path
 
 from fucina.errors import FormatError, InputError
 from fucina.progress import log
+from fucina.splat.scenes.archive import is_archive, unpacked
 from fucina.splat.scenes.colmap import find_models, read_colmap
 from fucina.splat.scenes.images import PhotoFinder
 from fucina.splat.scenes.scene import Points, Scene, View
 from fucina.splat.scenes.transforms import find_transforms, read_transforms
 
-__all__ = ["MAX_RESOLUTION", "Points", "Scene", "View", "is_scene", "load_scene"]
+__all__ = [
+    "MAX_RESOLUTION",
+    "Points",
+    "Scene",
+    "View",
+    "is_scene",
+    "load_scene",
+    "require_resolution",
+]
 
 MAX_RESOLUTION = 1920
 """By default, photographs are shrunk until their long side is no longer."""
@@ -22,10 +31,8 @@ def load_scene(
     path: str | os.PathLike[str], max_resolution: int | None = None, hold_out: bool = False
 ) -> Scene:
     """With `hold_out`, a scene that has no split gives every 8th view to `test`."""
-    max_resolution = MAX_RESOLUTION if max_resolution is None else max_resolution
-    if not isinstance(max_resolution, int) or max_resolution < 1:
-        raise InputError(f"max_resolution must be a positive whole number, not {max_resolution!r}.")
-    scene = _read(Path(path))
+    max_resolution = require_resolution(max_resolution)
+    scene = _read(unpacked(Path(path)))
     splits = {
         split: [_capped(view, max_resolution) for view in views]
         for split, views in scene.splits.items()
@@ -33,11 +40,19 @@ def load_scene(
     if held_out := hold_out and set(splits) == {"train"}:
         splits["test"] = splits["train"][::HOLD_OUT_EVERY]
         del splits["train"][::HOLD_OUT_EVERY]
-    return replace(scene, splits=splits, held_out=held_out)
+    return replace(scene, path=Path(path), splits=splits, held_out=held_out)
+
+
+def require_resolution(longest: int | None) -> int:
+    if longest is not None and not (isinstance(longest, int) and longest >= 1):
+        raise InputError(f"max_resolution must be a positive whole number, not {longest!r}.")
+    return longest or MAX_RESOLUTION
 
 
 def is_scene(path: Path) -> bool:
-    """Tell whether a folder has camera poses, without reading them."""
+    """Tell whether a folder has camera poses, without reading them. Any `.zip` may have."""
+    if is_archive(path):
+        return True
     return os.path.exists(path) and bool(find_transforms(path) or find_models(path))  # noqa: PTH110
 
 
@@ -52,7 +67,8 @@ def _read(path: Path) -> Scene:
     else:
         raise FormatError(
             f"{path} has no camera poses: neither transforms.json, nor transforms_train.json, "
-            "nor a COLMAP model in sparse/."
+            "nor a COLMAP model in sparse/. From photographs or a video, `splat train` solves "
+            "them, and keeps the scene in OUTPUT/scene."
         )
     example = f", such as {finder.missing[0]}" if finder.missing else ""
     if not any(scene.splits.values()):

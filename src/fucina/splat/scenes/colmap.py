@@ -12,36 +12,44 @@ from fucina.device.buffer import Array
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
 from fucina.progress import log
 from fucina.splat.camera import Camera
-from fucina.splat.scenes.images import PhotoFinder
+from fucina.splat.scenes.images import Photo, PhotoFinder
+from fucina.splat.scenes.lens import Distortion
 from fucina.splat.scenes.scene import Points, Scene
 
 T = TypeVar("T")
 
-
-class _Model(NamedTuple):
-    name: str
-    parameters: int
-    focal_lengths: int = 0
-    """They come first, then the principal point, then distortion. 0: never a pinhole."""
-
-
-_MODELS = (  # In the order of their ids.
-    _Model("SIMPLE_PINHOLE", 3, 1),
-    _Model("PINHOLE", 4, 2),
-    _Model("SIMPLE_RADIAL", 4, 1),
-    _Model("RADIAL", 5, 1),
-    _Model("OPENCV", 8, 2),
-    _Model("OPENCV_FISHEYE", 8),
-    _Model("FULL_OPENCV", 12, 2),
-    _Model("FOV", 5),
-    _Model("SIMPLE_RADIAL_FISHEYE", 4),
-    _Model("RADIAL_FISHEYE", 5),
-    _Model("THIN_PRISM_FISHEYE", 12),
-    _Model("RAD_TAN_THIN_PRISM_FISHEYE", 16),
+_MODELS = {  # In the order of their ids, with their parameters. Here d1 to d3 divide.
+    "SIMPLE_PINHOLE": "f cx cy",
+    "PINHOLE": "fx fy cx cy",
+    "SIMPLE_RADIAL": "f cx cy k1",
+    "RADIAL": "f cx cy k1 k2",
+    "OPENCV": "fx fy cx cy k1 k2 p1 p2",
+    "OPENCV_FISHEYE": "fx fy cx cy k1 k2 k3 k4",
+    "FULL_OPENCV": "fx fy cx cy k1 k2 p1 p2 k3 d1 d2 d3",
+    "FOV": "fx fy cx cy omega",
+    "SIMPLE_RADIAL_FISHEYE": "f cx cy k1",
+    "RADIAL_FISHEYE": "f cx cy k1 k2",
+    "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 p1 p2 k3 k4 s1 s2",
+    "RAD_TAN_THIN_PRISM_FISHEYE": "fx fy cx cy k0 k1 k2 k3 k4 k5 p0 p1 s0 s1 s2 s3",
+    "SIMPLE_DIVISION": "f cx cy k",
+    "DIVISION": "fx fy cx cy k",
+    "SIMPLE_FISHEYE": "f cx cy",
+    "FISHEYE": "fx fy cx cy",
+    "EUCM": "fx fy cx cy alpha beta",
+    "EQUIRECTANGULAR": "w h",
+}
+_UNREAD = (
+    "FOV",
+    "RAD_TAN_THIN_PRISM_FISHEYE",
+    "SIMPLE_DIVISION",
+    "DIVISION",
+    "EUCM",
+    "EQUIRECTANGULAR",
 )
+_IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8")
 
 
-class Lens(NamedTuple):
+class Calibration(NamedTuple):
     model: str
     width: int
     height: int
@@ -68,36 +76,51 @@ def read_colmap(folder: Path, models: Sequence[Path], finder: PhotoFinder) -> Sc
     if len(models) > 1:
         log.info("Using %s, the largest of %d COLMAP models.", model, len(models))
     lenses = dict(_read(model, "cameras", _binary_lenses, _text_lenses))
-    photos = next(
-        (p / "images" for p in (folder, *model.parents[:2]) if (p / "images").is_dir()), folder
-    )
+    places = [place / name for place in (folder, *model.parents[:2]) for name in _IMAGE_FOLDERS]
+    photos = next((place for place in places if place.is_dir()), None)
+    masks = (photos.parent if photos else folder) / "masks"
     views = []
     for shot in sorted(placed[model]):
         try:
-            camera = _camera(model, shot, lenses)
+            camera, distortion = _camera(model, shot, lenses)
+            if photo := finder.find(photos or folder, shot.name):
+                views.append(photo.view(camera, distortion, _mask(finder, masks, shot.name)))
         except InputError as error:
-            raise FormatError(f"{model}, image {shot.name!r}: {error}") from error
-        if photo := finder.find(photos, shot.name):
-            views.append(photo.view(camera))
+            raise FormatError(f"{_file(model, 'images')}, image {shot.name!r}: {error}") from error
     table = np.reshape(_read(model, "points3D", _binary_points, _text_points), (-1, 6))
     return Scene(folder, {"train": views}, Points(table[:, :3], table[:, 3:] / 255))
 
 
-def _camera(folder: Path, shot: Shot, lenses: dict[int, Lens]) -> Camera:
+def _mask(finder: PhotoFinder, masks: Path, name: str) -> Photo | None:
+    """COLMAP names the mask of `a.jpg` `a.jpg.png`; other tools name it `a.png` or `a.jpg`."""
+    if not masks.is_dir():
+        return None
+    return finder.look_for(masks, name) or finder.look_for(masks, name.rpartition(".")[0] or name)
+
+
+def _camera(folder: Path, shot: Shot, lenses: dict[int, Calibration]) -> tuple[Camera, Distortion]:
     if shot.lens_id not in lenses:
         raise InputError(f"There is no camera {shot.lens_id}.")
-    lens = lenses[shot.lens_id]
-    model = next((model for model in _MODELS if model.name == lens.model), _Model("", 0))
-    focals = model.focal_lengths
-    if not focals or any(lens.parameters[focals + 2 :]):
+    model, width, height, parameters = lenses[shot.lens_id]
+    if model not in _MODELS or model in _UNREAD:
         raise UnsupportedError(
-            f"{folder} has a distorted camera ({lens.model!r}), and only pinhole cameras are read. "
+            f"{_file(folder, 'cameras')} has a camera of the model {model!r}, which is not read. "
             "Run `colmap image_undistorter`, and use the folder that it writes."
         )
-    if len(lens.parameters) != model.parameters:
-        raise InputError(f"A {model.name} camera has {model.parameters} parameters.")
-    fx, fy, cx, cy = lens.parameters[0], *lens.parameters[focals - 1 : focals + 2]
-    return Camera(_pose_matrix(shot.pose), fx, fy, cx, cy, lens.width, lens.height)
+    names = _MODELS[model].split()
+    if len(parameters) != len(names):
+        raise InputError(f"A {model} camera has {len(names)} parameters.")
+    named = dict(zip(names, parameters, strict=True))
+    fx, fy = (named.get("f", named.get(name, 0)) for name in ("fx", "fy"))
+    distortion = Distortion(
+        fisheye="FISHEYE" in model,
+        radial=tuple(named[name] for name in names if name.startswith("k")),
+        divisor=tuple(named[name] for name in names if name.startswith("d")),
+        tangential=(named.get("p1", 0), named.get("p2", 0)),
+        prism=(named.get("s1", 0), named.get("s2", 0)),
+    )
+    pose = _pose_matrix(shot.pose)
+    return Camera(pose, fx, fy, named["cx"], named["cy"], width, height), distortion
 
 
 def _pose_matrix(pose: Sequence[float]) -> Array:
@@ -164,13 +187,13 @@ def _read(
         raise FormatError(f"{file} is cut off or damaged: {error}.") from error
 
 
-def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Lens]]:
+def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Calibration]]:
     for _ in data.records(24):
         lens_id, model_id, width, height = data.take("<IIQQ")
         if model_id >= len(_MODELS):
             raise ValueError(f"camera model {model_id} is unknown")
-        model = _MODELS[model_id]
-        yield lens_id, Lens(model.name, width, height, data.take(f"<{model.parameters}d"))
+        model, names = list(_MODELS.items())[model_id]
+        yield lens_id, Calibration(model, width, height, data.take(f"<{len(names.split())}d"))
 
 
 def _binary_shots(data: _Bytes) -> Iterator[Shot]:
@@ -186,10 +209,10 @@ def _binary_points(data: _Bytes) -> Iterator[Sequence[float]]:
         data.skip_records(8)  # Its track.
 
 
-def _text_lenses(lines: Iterator[str]) -> Iterator[tuple[int, Lens]]:
+def _text_lenses(lines: Iterator[str]) -> Iterator[tuple[int, Calibration]]:
     for line in filter(None, lines):
         lens_id, model, width, height, *parameters = line.split()
-        yield int(lens_id), Lens(model, int(width), int(height), [*map(float, parameters)])
+        yield int(lens_id), Calibration(model, int(width), int(height), [*map(float, parameters)])
 
 
 def _text_shots(lines: Iterator[str]) -> Iterator[Shot]:

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,14 @@ from PIL import ExifTags, Image, ImageOps
 from fucina.device.buffer import Array
 from fucina.errors import FormatError
 from fucina.splat.camera import Camera
+from fucina.splat.scenes.lens import Distortion, Intrinsics, Lens, pinhole_within, undistort
 from fucina.splat.scenes.scene import View
 from fucina.storage import atomic_write
 
 _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
+FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+_WHOLLY_KEPT = 250  # Of 255, after resampling a mask.
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,22 @@ class Photo:
     turned: bool
     """Whether its EXIF orientation swaps those two."""
 
-    def view(self, camera: Camera) -> View:
+    def view(self, camera: Camera, distortion: Distortion, mask: "Photo | None") -> View:
         """Pair the photograph with a camera that was solved at this or another size."""
-        if _same_shape(self.width, self.height, camera):
-            return View(self.path, camera.resized(self.width, self.height))
-        if self.turned and _same_shape(self.height, self.width, camera):
-            return View(self.path, camera.resized(self.height, self.width), upright=True)
-        raise FormatError(
-            f"{self.path} is {self.width}×{self.height}, which is not the shape of its camera, "
-            f"{camera.width}×{camera.height}. Was it cropped or turned after the poses were solved?"
-        )
+        upright = self.turned and not _same_shape(self.width, self.height, camera)
+        size = (self.height, self.width) if upright else (self.width, self.height)
+        for photo, sides in [(self, size), *([(mask, (mask.width, mask.height))] if mask else [])]:
+            if not _same_shape(*sides, camera):
+                raise FormatError(
+                    f"{photo.path} is {photo.width}×{photo.height}, which is not the shape of its "
+                    f"camera, {camera.width}×{camera.height}. Was it cropped or turned after the "
+                    "poses were solved?"
+                )
+        camera = camera.resized(*size)
+        lens = Lens(Intrinsics.of(camera), distortion) if distortion else None
+        if lens:
+            camera = replace(camera, **pinhole_within(lens)._asdict())
+        return View(self.path, camera, upright, lens, mask.path if mask else None)
 
 
 def _same_shape(width: int, height: int, camera: Camera) -> bool:
@@ -54,18 +62,24 @@ class PhotoFinder:
         self._listings: dict[Path, dict[str, Path]] = {}
 
     def find(self, folder: Path, name: str) -> Photo | None:
+        """Return a photograph, or note that it is missing."""
+        photo = self.look_for(folder, name)
+        if photo is None:
+            self.missing.append(folder / name.replace("\\", "/"))
+        return photo
+
+    def look_for(self, folder: Path, name: str) -> Photo | None:
         wanted = folder / name.replace("\\", "/")
         for suffix in _SUFFIXES:
             path = self._locate(Path(f"{wanted}{suffix}"))
             if path and path.is_file():
-                with _opened(path) as image:
+                with opened(path) as image:
                     # A PNG's EXIF may follow its pixels, and looking for it would decode them all.
                     exif = (
                         image.getexif() if image.format != "PNG" or "exif" in image.info else None
                     )
                     turned = bool(exif and exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS)
                     return Photo(path, image.width, image.height, turned)
-        self.missing.append(wanted)
         return None
 
     def _locate(self, path: Path) -> Path | None:
@@ -87,17 +101,52 @@ def _folded(name: str) -> str:
 
 
 def read_pixels(view: View, width: int, height: int) -> Array:
-    """Return a photograph at a size, as uint8 [height, width, 4], not premultiplied."""
-    with _opened(view.path) as file:
-        image = ImageOps.exif_transpose(file) if view.upright else file
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 255.
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        if image.size != (width, height):
-            divides = not (image.width % width or image.height % height)
-            kernel = Image.Resampling.BOX if divides else Image.Resampling.BICUBIC
-            image = image.resize((width, height), kernel)
-        return np.asarray(image.convert("RGBA"))
+    """Return a photograph undistorted, as uint8 [height, width, 4], not premultiplied."""
+    pinhole = Intrinsics.of(view.camera.resized(width, height))
+    size = view.lens.size_for(pinhole) if view.lens else (width, height)
+    with opened(view.path) as file:
+        if not (file.width % 8 or file.height % 8):  # Then a JPEG decodes smaller with no margin.
+            file.draft(None, size[::-1] if view.upright else size)
+        image = _resized(in_8_bits(ImageOps.exif_transpose(file) if view.upright else file), size)
+    if view.lens:
+        # Premultiplied, so that no hidden colour shows.
+        mode = "RGBa" if image.mode == "RGBA" else "RGB"
+        pixels = undistort(np.asarray(image.convert(mode)), view.lens, pinhole)
+        image = Image.frombytes(mode, (width, height), pixels.tobytes())
+    return np.asarray(image.convert("RGBA"))
+
+
+def read_mask(view: View, width: int, height: int) -> Array:
+    """Tell, as bool [height, width], which of `read_pixels` hold nothing that is to be ignored."""
+    if view.mask is None:
+        return np.ones((height, width), bool)
+    with opened(view.mask) as file:
+        if file.has_transparency_data:
+            levels = np.asarray(file.convert("RGBA").convert("RGBa"))[..., :3].max(axis=2)
+        else:
+            levels = np.asarray(file if file.mode.startswith("I") else file.convert("L"))
+    # Masks come as 0 and 1, as 0 and 255, and with a JPEG's noise.
+    kept = Image.fromarray(levels > levels.max() / 2).convert("L")
+    pinhole = Intrinsics.of(view.camera.resized(width, height))
+    shares = np.asarray(_resized(kept, view.lens.size_for(pinhole) if view.lens else pinhole[4:]))
+    if view.lens:
+        shares = undistort(shares[..., None], view.lens, pinhole)[..., 0]
+    return shares >= _WHOLLY_KEPT
+
+
+def in_8_bits(image: Image.Image) -> Image.Image:
+    """Return an image of any mode as RGB, or as RGBA if it has transparency."""
+    if image.mode[0] in "IF":  # Pillow would clip 16-bit grey to 255, and floats to 0 or 1.
+        levels = np.nan_to_num(np.asarray(image)) / (1 / 255 if image.mode == "F" else 257)
+        image = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    if image.size == size:
+        return image
+    divides = not (image.width % size[0] or image.height % size[1])
+    return image.resize(size, Image.Resampling.BOX if divides else Image.Resampling.BICUBIC)
 
 
 def write_png(path: Path, pixels: Array) -> None:
@@ -106,9 +155,10 @@ def write_png(path: Path, pixels: Array) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path, formats: tuple[str, ...] = FORMATS) -> Iterator[Image.Image]:
+    """Open an image. What goes wrong in decoding it is an error that names the file."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=formats) as image:
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise FormatError(f"{path} could not be read as an image: {error}") from error

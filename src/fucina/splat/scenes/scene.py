@@ -8,6 +8,7 @@ import numpy as np
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.splat.camera import Camera
+from fucina.splat.scenes.lens import Lens
 
 SPLITS = ("train", "val", "test")
 
@@ -16,9 +17,13 @@ SPLITS = ("train", "val", "test")
 class View:
     path: Path
     camera: Camera
-    """At the size in which the photograph is used, which need not be its file's."""
+    """Of the photograph as it is used: undistorted, and at a size that need not be its file's."""
     upright: bool = False
     """Whether the file's EXIF rotation is to be applied."""
+    lens: Lens | None = None
+    """What took the file, unless that was a pinhole."""
+    mask: Path | None = None
+    """An image that is black where the photograph is to be ignored."""
 
 
 @dataclass(frozen=True, eq=False)

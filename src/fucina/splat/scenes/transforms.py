@@ -1,4 +1,4 @@
-"""Blender's `transforms_train.json` and its siblings, and nerfstudio's `transforms.json`."""
+"""Blender's `transforms_train.json` and its siblings, and the `transforms.json` of other tools."""
 
 import json
 import math
@@ -14,13 +14,15 @@ from fucina.progress import log
 from fucina.splat.camera import Camera, require_pose
 from fucina.splat.formats.ply import read_point_cloud
 from fucina.splat.scenes.images import Photo, PhotoFinder
+from fucina.splat.scenes.lens import Distortion
 from fucina.splat.scenes.scene import SPLITS, Points, Scene, View
 from fucina.splat.splats import as_floats
 
 MAX_JSON_BYTES = 256 << 20
 
 _PERSPECTIVE = ("PINHOLE", "SIMPLE_PINHOLE", "OPENCV", "SIMPLE_RADIAL", "RADIAL", "FULL_OPENCV")
-_DISTORTION = ("k1", "k2", "k3", "k4", "p1", "p2")
+_FISHEYE = ("OPENCV_FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE")
+_DISTORTION = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
 _FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # These files have y up and z backward.
 
 
@@ -86,37 +88,56 @@ def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> di
             raise FormatError(f'{file}: frame {index} has no "file_path".')
         settings = ChainMap(frame, document)
         try:
-            _require_pinhole(file, settings)
+            distortion = _distortion(file, settings)
             if photo := finder.find(file.parent, name):
-                views[_as_path(name)] = photo.view(_camera(settings, photo))
+                mask = _mask(file, frame, finder)
+                views[_as_path(name)] = photo.view(_camera(settings, photo), distortion, mask)
         except InputError as error:
             raise FormatError(f"{file}, frame {name!r}: {error}") from error
     if repeats := len(document["frames"]) - len(
         {_as_path(f["file_path"]) for f in document["frames"]}
     ):
         log.warning("%s: %d frames repeat a file_path; the last of each is used.", file, repeats)
-    if any(frame.get("mask_path") for frame in document["frames"]):
-        log.warning("%s names masks, which are not used.", file)
     return views
 
 
-def _require_pinhole(file: Path, settings: Mapping[str, Any]) -> None:
-    model = settings.get(
-        "camera_model", "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
-    )
-    listed = as_floats('"distortion_params"', settings.get("distortion_params") or 0)
-    named = [_number(settings, name) for name in _DISTORTION]
-    if model not in _PERSPECTIVE or any(named) or listed.any():
+def _mask(file: Path, frame: Mapping[str, Any], finder: PhotoFinder) -> Photo | None:
+    if not (name := frame.get("mask_path")):
+        return None
+    if (mask := finder.look_for(file.parent, str(name))) is None:
+        raise InputError(f"Its mask, {name!r}, is missing.")
+    return mask
+
+
+def _distortion(file: Path, settings: Mapping[str, Any]) -> Distortion:
+    """nerfstudio names the camera's model, and instant-ngp has a flag for each."""
+    flagged = [flag for flag in ("latlong", "equirectangular", "ftheta_p0") if settings.get(flag)]
+    usual = "OPENCV_FISHEYE" if settings.get("is_fisheye") else "OPENCV"
+    model = flagged[0] if flagged else settings.get("camera_model") or usual
+    if model not in (*_PERSPECTIVE, *_FISHEYE):
         raise UnsupportedError(
-            f"{file} has a distorted camera ({model!r}), and only pinhole cameras are read. "
-            "Undistort the images first."
+            f"{file} has a camera of the model {model!r}, which is not read. "
+            "Turn the images into perspective ones first."
         )
+    terms = [_number(settings, name) or 0.0 for name in _DISTORTION]
+    if listed := settings.get("distortion_params"):
+        terms = as_floats('"distortion_params"', listed, np.float64).reshape(-1).tolist()
+        if len(terms) != len(_DISTORTION) and any(terms):
+            raise InputError(f'"distortion_params" must list {", ".join(_DISTORTION)}.')
+    k1, k2, k3, k4, p1, p2 = terms if any(terms) else [0.0] * len(_DISTORTION)
+    if model == "FULL_OPENCV":
+        divisor = (k4, *(_number(settings, name) or 0.0 for name in ("k5", "k6")))
+        return Distortion(False, (k1, k2, k3), divisor, (p1, p2))
+    return Distortion(model in _FISHEYE, (k1, k2, k3, k4), tangential=(p1, p2))
 
 
-def _camera(settings: Mapping[str, Any], photo: Photo) -> Camera:
+def _camera(settings: ChainMap[str, Any], photo: Photo) -> Camera:
     width = round(_number(settings, "w") or photo.width)
     height = round(_number(settings, "h") or photo.height)
-    fx, fy = _focal_length(settings, "x", width), _focal_length(settings, "y", height)
+    fx, fy = (  # A frame's angle overrides the file's length, too.
+        next(filter(None, (_focal_length(scope, axis, side) for scope in settings.maps)), None)
+        for axis, side in (("x", width), ("y", height))
+    )
     if fx is None and fy is None:
         raise InputError('It has neither "fl_x" nor "camera_angle_x".')
     cx, cy = _number(settings, "cx"), _number(settings, "cy")

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.splat.kernels.layout import EXPOSURE
 from fucina.splat.scenes import Scene
 from fucina.splat.training.model import ROWS, Tables
 from fucina.splat.training.recipe import Recipe, Settings
 from fucina.splat.training.trainer import Snapshot
 from fucina.storage import atomic_write
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks exposures, and the settings that came with them, which then are off."""
 CHECKPOINT_NAME = "checkpoint.npz"
+_EXPOSURE_FLOATS = EXPOSURE.itemsize // 4
 
 
 def save_checkpoint(path: Path, snapshot: Snapshot, source: dict[str, Any]) -> None:
@@ -30,8 +33,11 @@ def save_checkpoint(path: Path, snapshot: Snapshot, source: dict[str, Any]) -> N
         "scene_size": snapshot.scene_size,
         "step": snapshot.step,
     }
+    arrays = snapshot.tables._asdict()
+    if snapshot.exposures is not None:
+        arrays["exposures"] = snapshot.exposures.view((np.float32, _EXPOSURE_FLOATS))
     with atomic_write(path) as file:
-        np.savez(file, header=json.dumps(header), **snapshot.tables._asdict())
+        np.savez(file, header=json.dumps(header), **arrays)
 
 
 def load_checkpoint(path: Path) -> tuple[Snapshot, dict[str, Any]]:
@@ -44,6 +50,9 @@ def load_checkpoint(path: Path) -> tuple[Snapshot, dict[str, Any]]:
                     f"reads version {VERSION}. Upgrade fucina."
                 )
             tables = Tables(*(archive[name] for name in Tables._fields))
+            exposures = (
+                archive["exposures"].view(EXPOSURE)[:, 0] if "exposures" in archive else None
+            )
         settings = Settings(**header["settings"])
         recipe = Recipe(**{name: _frozen(value) for name, value in header["recipe"].items()})
         count, step = len(tables.parameters), int(header["step"])
@@ -51,7 +60,7 @@ def load_checkpoint(path: Path) -> tuple[Snapshot, dict[str, Any]]:
             raise ValueError("its arrays have the wrong shapes")
         if not 0 <= step <= settings.steps:
             raise ValueError(f"it is at step {step} of {settings.steps}")
-        snapshot = Snapshot(settings, recipe, float(header["scene_size"]), step, tables)
+        snapshot = Snapshot(settings, recipe, float(header["scene_size"]), step, tables, exposures)
         return snapshot, dict(header["source"])
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror or error}.") from error

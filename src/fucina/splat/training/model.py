@@ -1,5 +1,6 @@
 """The splats in training, with their optimiser's state, on a device."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,10 @@ class Tables(NamedTuple):
 
 
 ROWS = (layout.PARAMETER_ROWS, layout.MOMENT_ROWS, layout.STATISTICS_ROWS)
+
+_HEADROOM = 3  # New buffers have room for a third more splats.
+_TABLE_BYTES = 4 * sum(ROWS)
+_WORKING_BYTES = 4 * (sum(ROWS[:2]) + 5)  # The spare tables, and refinement's columns.
 
 
 class Held(NamedTuple):
@@ -68,6 +73,20 @@ class Model:
         for buffer, source in zip(self._buffers, held.buffers, strict=True):
             self._device.copy(self._in_use(buffer), source)
 
+    @property
+    def capacity(self) -> int:
+        """The splats that fit in its present buffers."""
+        return self.parameters.shape[0] * GROUP
+
+    def bytes_to_grow(self, splats: int, others_per_place: float) -> int:
+        """Return the memory that so many splats need beyond today's, with the buffers of others.
+
+        The old tables stay until the new ones are filled; all else is freed first.
+        """
+        places = splats + splats // _HEADROOM
+        per_place = _TABLE_BYTES + _WORKING_BYTES + others_per_place
+        return round((places - self.capacity) * per_place) + self.capacity * _TABLE_BYTES
+
     def tables(self) -> Tables:
         return Tables(*(self._read(buffer) for buffer in self._buffers))
 
@@ -79,7 +98,8 @@ class Model:
         return tables
 
     def splats(self) -> Splats:
-        return layout.from_table(self._read(self.parameters))
+        splats = layout.from_table(self._read(self.parameters))
+        return replace(splats, antialiased=self._canvas.launcher.antialias)
 
     def survey(self) -> Survey:
         self._survey.replay()
@@ -97,7 +117,7 @@ class Model:
                 fading = faded_logits(logits, parents, opacity_decay)
         old = [self._in_use(self.parameters), self._in_use(self.moments)]
         self._set_count(len(parents))
-        if self.count > self.parameters.shape[0] * GROUP:
+        if self.count > self.capacity:
             del self._resample, self._spares  # Frees them before larger ones are taken.
             self._allocate()
             self._record()
@@ -121,13 +141,12 @@ class Model:
         return layout.from_groups(self._device.read(self._in_use(buffer)), self.count)
 
     def _allocate(self) -> None:
-        groups = ceil_div(self.count + self.count // 3, GROUP)
+        groups = ceil_div(self.count + self.count // _HEADROOM, GROUP)
         self._buffers = [self._device.allocate((groups, rows, GROUP), np.float32) for rows in ROWS]
         self.parameters, self.moments, self.statistics = self._buffers
 
     def _record(self) -> None:
-        device, launcher = self._device, self._canvas.launcher
-        capacity = self.parameters.shape[0] * GROUP
+        device, launcher, capacity = self._device, self._canvas.launcher, self.capacity
         self._spares = [device.allocate(b.shape, b.dtype) for b in (self.parameters, self.moments)]
         self._columns = [device.allocate((capacity,), np.float32) for _ in Survey._fields]
         self._parents = device.allocate((capacity,), np.int32)

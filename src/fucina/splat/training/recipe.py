@@ -9,7 +9,7 @@ import numpy as np
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.splat.camera import Camera
-from fucina.splat.kernels.layout import camera_step
+from fucina.splat.kernels.layout import VISIT, camera_step
 from fucina.splat.splats import MAX_SPLATS
 
 FULL_RUN = 30_000
@@ -24,8 +24,14 @@ class Settings:
     max_splats: int | None = None
     """By default, `Recipe.budget` decides."""
     seed: int = 0
+    exposure: bool = False
+    """Whether each photograph has a gain of its own for each colour."""
+    antialias: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("exposure", "antialias"):
+            if not isinstance(switch := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {switch!r}.")
         for name, low, high in (
             ("steps", 1, MAX_STEPS),
             ("max_splats", 1, MAX_SPLATS),
@@ -60,6 +66,8 @@ class Recipe:
     opacity_rate: float = 0.012
     colour_rate: float = 2e-3
     harmonics_rate: float = 2e-4
+    exposure_rates: tuple[float, float] = (0.05, 0.003)
+    """Of the logarithms of a photograph's gains, at the first step and the last."""
     haste: float = 0.6
     """A run shorter than the full one starts at rates higher by their ratio to this power."""
     cooldown: float = 0.3
@@ -171,3 +179,12 @@ class Schedule:
         plan["unbias_first"] = 1 / (1 - 0.9 ** (steps + 1))
         plan["unbias_second"] = 1 / (1 - 0.999 ** (steps + 1))
         return plan
+
+    def visits(self, first: int, end: int) -> Array:
+        """Return the `VISIT` records of the same steps."""
+        steps, (early, late) = np.arange(first, end), self.recipe.exposure_rates
+        visits = np.zeros(len(steps), VISIT)
+        visits["view"] = self.views[first:end]
+        visits["rate"] = early * (late / early) ** (steps / self.settings.steps)
+        visits["unbias"] = 1 / (1 - 0.9 ** (steps // len(self._cameras) + 1))
+        return visits

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fucina.device import Device, Program
+from fucina.device import Buffer, Device, Program
 from fucina.device.buffer import Array
 from fucina.device.kernel import ContractError
-from fucina.errors import InputError
+from fucina.errors import InputError, format_bytes
 from fucina.evidence.variants import Choices
+from fucina.progress import log
+from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
 from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import Launcher
-from fucina.splat.kernels.layout import STEP
+from fucina.splat.kernels.layout import EXPOSURE, STEP, VISIT
 from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
 from fucina.splat.kernels.work import record
 from fucina.splat.scenes import Points, View
@@ -23,6 +25,8 @@ from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkw
 from fucina.splat.training.targets import TargetPool, largest_sides
 
 _PLANNED_STEPS = 256
+_GROWTH_SHARE = 0.7
+"""Of the free memory, for larger buffers. The rest is for more pairs, and for saving the splats."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class Snapshot:
     scene_size: float
     step: int
     tables: Tables
+    exposures: Array | None = None
+    """An `EXPOSURE` for each view, once a run that fits them has begun."""
 
     @classmethod
     def at_start(
@@ -71,11 +77,19 @@ class Trainer:
         self.loss = float("nan")
         """That of the latest step."""
         self._device = device
-        self._launcher = launcher = Launcher(device.backend, choices)
+        self._launcher = launcher = Launcher(device.backend, choices, snapshot.settings.antialias)
         self.canvas = Canvas(device, launcher, *largest_sides(views))
         resident = launcher.choices["targets"] == "resident"
         self.targets = targets or TargetPool(device, views, resident)
         self._plan = device.allocate((_PLANNED_STEPS,), STEP)
+        self._exposures = None
+        if snapshot.settings.exposure:
+            known = (
+                np.zeros(len(views), EXPOSURE) if snapshot.exposures is None else snapshot.exposures
+            )
+            visits = device.allocate((_PLANNED_STEPS,), VISIT)
+            self._exposures = Exposures(device.upload(known), visits)
+        self._memory_is_full = False
         self.model = Model(device, self.canvas, held or snapshot.tables)
         self._record(pairs)
 
@@ -93,13 +107,14 @@ class Trainer:
 
     def snapshot(self) -> Snapshot:
         run = self.schedule
-        return Snapshot(run.settings, run.recipe, run.scene_size, self.step, self.model.tables())
+        exposures = self._device.read(self._exposures.exposures) if self._exposures else None
+        tables = self.model.tables()
+        return Snapshot(run.settings, run.recipe, run.scene_size, self.step, tables, exposures)
 
     def advance(self, steps: int) -> None:
         """Take so many steps, or those that are left. How a run is cut up changes nothing."""
         end = min(self.step + steps, self.schedule.settings.steps)
-        slots = self.targets.slots
-        most = _PLANNED_STEPS if self.targets.holds_all else min(slots, _PLANNED_STEPS)
+        most = _PLANNED_STEPS if self.targets.holds_all else max(self.targets.ahead, 1)
         while self.step < end:
             stop = min(end, self.schedule.next_stop(self.step), self.step + most)
             self.take_steps(stop)
@@ -110,7 +125,10 @@ class Trainer:
         """Go on to `stop` by one plan, which must not pass the schedule's next stop."""
         with self._device.section("planning"):
             plan = self.schedule.plan(self.step, stop)
-        self._replay(plan, self.fetch_targets(stop))
+        slots = self.fetch_targets(stop)
+        upcoming = enumerate(self.schedule.views[stop : stop + self.targets.ahead].tolist(), stop)
+        self.targets.read_ahead([(view, self.schedule.shrink(step)) for step, view in upcoming])
+        self._replay(plan, slots)
         self.step = stop
 
     def fetch_targets(self, stop: int) -> list[int]:
@@ -122,10 +140,13 @@ class Trainer:
     def _replay(self, plan: Array, slots: list[int]) -> None:
         device, canvas, resident = self._device, self.canvas, self.targets.resident
         plan["target"] = slots if resident else 0
-        last = plan[-1]
+        last, stop = plan[-1], self.step + len(plan)
         while len(plan):
             device.write(self._plan, plan[np.arange(_PLANNED_STEPS) % len(plan)])
             device.write(canvas.step, plan[:1])
+            if self._exposures:
+                visits = self.schedule.visits(stop - len(plan), stop)
+                device.write(self._exposures.visits, visits[np.arange(_PLANNED_STEPS) % len(plan)])
             for count in ("steps", "overflow"):
                 device.write(canvas.count(count), np.zeros(1, np.int32))
             for slot in slots:
@@ -148,23 +169,53 @@ class Trainer:
         """Prune, split and fade, as after this step."""
         settings, recipe = self.schedule.settings, self.schedule.recipe
         progress = self.step / settings.steps
-        random = np.random.default_rng([settings.seed, 2, self.step])
-        limit = max(self.schedule.most_splats(self.step), self.model.count)
         survey = self.model.survey()
-        with self._device.section("refinement"):
-            parents = choose_parents(survey, recipe, progress, limit, random)
+
+        def parents_within(limit: int) -> Array:
+            random = np.random.default_rng([settings.seed, 2, self.step])
+            with self._device.section("refinement"):
+                return choose_parents(survey, recipe, progress, limit, random)
+
+        parents = parents_within(max(self.schedule.most_splats(self.step), self.model.count))
+        if len(parents) > self.model.capacity and not self._may_grow_to(len(parents)):
+            parents = parents_within(self.model.capacity)
+        pairs, grows = self._pipeline.pairs, len(parents) > self.model.capacity
+        if grows:
+            del self._pipeline, self.program  # Frees their buffers before larger ones are taken.
         self.model.resample(parents, recipe.opacity_decay * (1 - progress))
-        if self.model.parameters is not self._pipeline.parameters:
-            self._record(self._pipeline.pairs)
+        if grows:
+            self._record(pairs)
+        if self._exposures:
+            self._centre_exposures(self._exposures.exposures)
+
+    def _may_grow_to(self, splats: int) -> bool:
+        """Tell whether memory holds larger buffers. The first refusal stands for the whole run."""
+        if not self._memory_is_full:
+            needed = self.model.bytes_to_grow(splats, self._pipeline.bytes_per_splat)
+            if needed > _GROWTH_SHARE * (free := self._device.free_bytes()):
+                self._memory_is_full = True
+                log.warning(
+                    "Growth stops at %s splats: more would take %s of the %s of memory that is "
+                    "free. Training goes on. A smaller --image-cache would leave more room.",
+                    *(f"{self.model.capacity:,}", format_bytes(needed), format_bytes(free)),
+                )
+        return not self._memory_is_full
+
+    def _centre_exposures(self, buffer: Buffer) -> None:
+        """Keep the splats at the photographs' mean exposure, from which both could drift."""
+        exposures = self._device.read(buffer)
+        exposures["log_gains"] -= exposures["log_gains"].mean(axis=0)
+        self._device.write(buffer, exposures)
 
     def _record(self, pairs: int) -> None:
         self._pipeline = pipeline = Pipeline(self.canvas, self.model.parameters, pairs)
+        targets = self.targets
         self.program = record(
             self._device,
             self._launcher.choices,
             [
                 *pipeline.forward(),
-                *self.canvas.loss(self.targets.buffer),
+                *adjusted_loss(self.canvas, targets.buffer, targets.masks, self._exposures),
                 *pipeline.backward_and_update(self.model.moments, self.model.statistics),
                 self.canvas.finish_step(self._plan),
             ],

@@ -14,6 +14,8 @@
 #include "rekey.h"
 #elif defined(FIND_TILE_STARTS)
 #include "find_tile_starts.h"
+#elif defined(FIT_EXPOSURE)
+#include "fit_exposure.h"
 #elif defined(FINISH_STEP)
 #include "finish_step.h"
 #elif defined(SURVEY)

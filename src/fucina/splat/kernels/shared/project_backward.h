@@ -81,6 +81,20 @@ INLINE Vec3 colour_backward(const Operands *op, const Step *step, int first, Sig
     return times(line.inverse_distance, harmonics_backward(line.direction, by_basis));
 }
 
+#if ANTIALIAS
+// The exponent also has half the logarithms of both undilated variances, less those of the dilated.
+INLINE void filter_backward(const Projection *p, Vec3 off_line, real by_exponent, Vec3 *by_spread_x,
+                            Vec3 *by_spread_y) {
+    const Undilated bare = undilated(p);
+    const Vec3 gained = times(by_exponent * reciprocal(bare.variance_line), bare.off_line);
+    const Vec3 lost = times(-by_exponent * reciprocal(p->variance_line), off_line);
+    const real along = by_exponent * (reciprocal(bare.variance_x) - reciprocal(p->variance_x));
+    *by_spread_y = plus(*by_spread_y, plus(gained, lost));
+    *by_spread_x = plus_times(plus_times(*by_spread_x, along, p->spread_x), -bare.slope, gained);
+    *by_spread_x = plus_times(*by_spread_x, -p->slope, lost);
+}
+#endif
+
 // Fills in the gradients of the rows before SH. `by_name` is the loss's derivative by that name.
 INLINE void shape_backward(const Gaussian *g, const Projection *p, const Step *step,
                            const LaneSums *sums, real gradients[SH]) {
@@ -92,11 +106,14 @@ INLINE void shape_backward(const Gaussian *g, const Projection *p, const Step *s
     const real by_covariance = sums->dx_dl * per_line * per_x;
 
     const Vec3 off_line = plus_times(p->spread_y, -p->slope, p->spread_x);
-    const Vec3 by_spread_y =
+    Vec3 by_spread_y =
         plus_times(times(twice_by_variance_line, off_line), by_covariance, p->spread_x);
-    const Vec3 by_spread_x =
+    Vec3 by_spread_x =
         plus_times(plus_times(times(twice_by_variance_x, p->spread_x), by_covariance, off_line),
                    -p->slope, by_spread_y);
+#if ANTIALIAS
+    filter_backward(p, off_line, sums->plain, &by_spread_x, &by_spread_y);
+#endif
     gradients[SCALES] = by_spread_x.x * p->spread_x.x + by_spread_y.x * p->spread_y.x;
     gradients[SCALES + 1] = by_spread_x.y * p->spread_x.y + by_spread_y.y * p->spread_y.y;
     gradients[SCALES + 2] = by_spread_x.z * p->spread_x.z + by_spread_y.z * p->spread_y.z;

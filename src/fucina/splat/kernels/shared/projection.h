@@ -26,6 +26,31 @@ typedef struct {
     real half_width, half_height; // Of the region where alpha counts.
 } Projection;
 
+#if ANTIALIAS
+typedef struct { // The 2D Gaussian in the same form, before the dilation.
+    real variance_x, slope, variance_line;
+    Vec3 off_line;
+} Undilated;
+
+INLINE Undilated undilated(const Projection *p) {
+    Undilated bare;
+    bare.variance_x = dot(p->spread_x, p->spread_x) + 1e-15f;
+    bare.slope = dot(p->spread_x, p->spread_y) * reciprocal(bare.variance_x);
+    bare.off_line = plus_times(p->spread_y, -bare.slope, p->spread_x);
+    bare.variance_line = dot(bare.off_line, bare.off_line) + 1e-15f;
+    return bare;
+}
+
+// Mip-Splatting's 2D filter: the dilation spreads a splat's light, and adds none.
+INLINE real shown_opacity(const Gaussian *g, const Projection *p) {
+    const Undilated bare = undilated(p);
+    return g->opacity * root(bare.variance_x * reciprocal(p->variance_x) *
+                             (bare.variance_line * reciprocal(p->variance_line)));
+}
+#else
+INLINE real shown_opacity(const Gaussian *g, const Projection *p) { return g->opacity; }
+#endif
+
 INLINE Projection project_gaussian(const Gaussian *g, const Step *step) {
     const Vec3 right = uniform3(step->rotation[0]), down = uniform3(step->rotation[1]);
     const Vec3 forward = uniform3(step->rotation[2]);
@@ -52,13 +77,14 @@ INLINE Projection project_gaussian(const Gaussian *g, const Step *step) {
     const Vec3 off_line = plus_times(p.spread_y, -p.slope, p.spread_x);
     p.variance_line = dot(off_line, off_line) + DILATION * (1.0f + p.slope * p.slope);
 
+    const real opacity = shown_opacity(g, &p);
+    p.log_opacity = logarithm(opacity + 1e-30f);
     // The slack keeps the region a little larger than any rounding makes it in the rasteriser.
-    p.log_opacity = logarithm(g->opacity + 1e-30f);
     const real sigmas_squared = 2.0f * greater(p.log_opacity + (LOG_255 + 1e-3f), uniform(0));
     p.half_width = root(sigmas_squared * p.variance_x);
     p.half_height = root(sigmas_squared * (dot(p.spread_y, p.spread_y) + DILATION));
     // Every test is false for NaN.
-    p.visible = (p.depth > NEAR_PLANE) & (g->opacity >= 1.0f / 255) &
+    p.visible = (p.depth > NEAR_PLANE) & (opacity >= 1.0f / 255) &
                 (p.variance_x + p.variance_line < 1e18f) &
                 (magnitude(p.x - 0.5f * width) < 0.5f * width + p.half_width) &
                 (magnitude(p.y - 0.5f * height) < 0.5f * height + p.half_height);

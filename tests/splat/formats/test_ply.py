@@ -5,7 +5,7 @@ from plyfile import PlyData, PlyElement
 from fucina.errors import FormatError, StorageError, UnsupportedError
 from fucina.splat import load
 from fucina.splat.evidence.rig import make_camera, make_table
-from fucina.splat.formats import write_ply
+from fucina.splat.formats import save
 from fucina.splat.kernels import layout
 
 TABLE = make_table(make_camera(8, 8), 9)
@@ -13,21 +13,21 @@ TABLE = make_table(make_camera(8, 8), 9)
 
 @pytest.fixture
 def ply(tmp_path):
-    write_ply(tmp_path / "splats.ply", layout.from_table(TABLE))
+    save(tmp_path / "splats.ply", layout.from_table(TABLE))
     return tmp_path / "splats.ply"
 
 
 @pytest.mark.parametrize(("count", "harmonics"), [(9, 1), (9, 4), (9, 9), (1, 16), (0, 16)])
 def test_what_is_written_is_read_back(tmp_path, count, harmonics):
     splats = layout.from_table(TABLE[:count], harmonics)
-    write_ply(tmp_path / "splats.ply", splats)
+    save(tmp_path / "splats.ply", splats)
     for name, values in load(tmp_path).arrays().items():
         np.testing.assert_array_equal(values, getattr(splats, name), strict=True)
 
 
 def test_inrias_file_is_written_again_byte_for_byte(test_data, tmp_path):
     original = test_data / "splats" / "inria.ply"
-    write_ply(tmp_path / "again.ply", load(original))
+    save(tmp_path / "again.ply", load(original))
     assert (tmp_path / "again.ply").read_bytes() == original.read_bytes()
 
 
@@ -48,7 +48,7 @@ def test_other_encodings_and_orders_read_the_same(ply, tmp_path, options):
 def test_no_nan_or_infinity_is_exported(tmp_path, caplog):
     table = TABLE.copy()
     table[2, 0], table[5, 58] = np.nan, np.inf
-    write_ply(tmp_path / "splats.ply", layout.from_table(table))
+    save(tmp_path / "splats.ply", layout.from_table(table))
     np.testing.assert_array_equal(layout.to_table(load(tmp_path)), np.delete(TABLE, [2, 5], axis=0))
     assert "Left out 2 splats" in caplog.text
 
@@ -66,10 +66,10 @@ def test_a_cut_off_file_is_named(ply):
     [
         (b"vertex 9", b"vertex 99999999999999", FormatError, "cannot hold"),
         (b"vertex 9", b"vertex -9", FormatError, "damaged"),
-        (b"element vertex", b"element face", FormatError, "no vertices"),
+        (b"element vertex", b"element face", FormatError, "no vertex element"),
         (b"rot_2", b"rot_9", FormatError, "lacks the number rot_2"),
         (b"f_rest_44", b"other", UnsupportedError, "44 f_rest"),
-        (b"float nx", b"uint packed_position", UnsupportedError, "compressed"),
+        (b"float nx", b"uint packed_position", FormatError, "no chunk element"),
     ],
 )
 def test_a_bad_header_is_explained(ply, old, new, error, message):
@@ -85,5 +85,5 @@ def test_what_holds_no_splats(tmp_path):
         load(tmp_path / "cloud.ply")
     with pytest.raises(StorageError, match="No such file"):
         load(tmp_path)
-    with pytest.raises(UnsupportedError, match=r"\.spz"):
-        load(tmp_path / "scene.spz")
+    with pytest.raises(UnsupportedError, match=r"\.ksplat"):
+        load(tmp_path / "scene.ksplat")

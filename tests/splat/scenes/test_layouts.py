@@ -1,6 +1,4 @@
-import json
 import shutil
-import struct
 import unicodedata
 
 import numpy as np
@@ -9,68 +7,16 @@ from PIL import Image
 from plyfile import PlyData, PlyElement
 
 from fucina.errors import FormatError, InputError, UnsupportedError
-from fucina.splat.kernels import reference
 from fucina.splat.scenes import load_scene
-from fucina.splat.scenes.images import read_pixels
-
-QUAT, SHIFT = (0.8, 0.3, -0.4, 0.2), (0.5, -1.0, 3.0)
-POSE = np.eye(4)
-POSE[:3] = np.column_stack([reference.rotations(np.array([QUAT]))[0], SHIFT])
-LENSES = {1: (1, "PINHOLE", (50.0, 44.0, 17.0, 13.5)), 7: (0, "SIMPLE_PINHOLE", (60.0, 20.0, 15.0))}
-NAMES = ("a.png", "città 写真 b.png", "deep/c.png")
-
-
-def write_image(path, size=(40, 30), **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.random.default_rng(0).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(path, **options)
-
-
-def write_colmap(folder, suffix, model="sparse/0", names=NAMES, lenses=LENSES):
-    for name in names:
-        write_image(folder / "images" / name)
-    shots = [(i, name, (1, 7)[i % 2]) for i, name in enumerate(names)]
-    if suffix == ".bin":
-        cameras = [
-            struct.pack(f"<IIQQ{len(values)}d", i, kind, 40, 30, *values)
-            for i, (kind, _, values) in lenses.items()
-        ]
-        images = [
-            struct.pack("<I7dI", i, *QUAT, *SHIFT, lens) + name.encode() + b"\0"
-            + struct.pack("<Q", i) + bytes(24 * i)
-            for i, name, lens in shots
-        ]  # fmt: skip
-        points = [
-            struct.pack("<Q3d3BdQ4I", i, i, 2, 3, 255, 0, 51, 0.5, 2, *range(4)) for i in (4, 5)
-        ]
-        files = [
-            struct.pack("<Q", len(rows)) + b"".join(rows) for rows in (cameras, images, points)
-        ]
-    else:
-        cameras = [" ".join(map(str, (i, kind, 40, 30, *v))) for i, (_, kind, v) in lenses.items()]
-        images = [
-            " ".join(map(str, (i, *QUAT, *SHIFT, lens, name))) + "\r\n" + "1.5 2.5 -1 " * i
-            for i, name, lens in shots
-        ]
-        points = [f"{i} {i} 2 3 255 0 51 0.5 0 1 2 3" for i in (4, 5)]
-        files = [
-            "\r\n".join(["# A comment", *rows, ""]).encode("utf-8-sig")
-            for rows in (cameras, images, points)
-        ]
-    (folder / model).mkdir(parents=True, exist_ok=True)
-    for stem, content in zip(("cameras", "images", "points3D"), files, strict=True):
-        (folder / model / f"{stem}{suffix}").write_bytes(content)
-
-
-def write_transforms(folder, names=("images/a.png",), frame=None, **settings):
-    camera_to_world = np.linalg.inv(POSE) * (1, -1, -1, 1)
-    frames = [
-        {"file_path": n, "transform_matrix": camera_to_world.tolist()} | (frame or {})
-        for n in names
-    ]
-    document = {"fl_x": 50, "fl_y": 44, "cx": 17, "cy": 13.5, "w": 40, "h": 30, "frames": frames}
-    text = json.dumps(document | settings, indent=1, ensure_ascii=False).replace("\n", "\r\n")
-    (folder / "transforms.json").write_bytes(text.encode("utf-8-sig"))
+from fucina.splat.scenes.images import read_mask, read_pixels
+from tests.splat.scenes.writers import (
+    LENSES,
+    NAMES,
+    POSE,
+    write_colmap,
+    write_image,
+    write_transforms,
+)
 
 
 def intrinsics(view):
@@ -121,25 +67,38 @@ def test_a_text_model_without_its_keypoint_lines_is_refused(tmp_path):
         load_scene(tmp_path)
 
 
-def test_distortion_is_refused_by_name_unless_it_is_zero(tmp_path):
-    write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0))})
-    assert intrinsics(load_scene(tmp_path).views("train")[1]) == (60, 60, 20, 15, 40, 30)
-    write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (2, "SIMPLE_RADIAL", (60, 20, 15, 0.1))})
-    with pytest.raises(UnsupportedError, match=r"SIMPLE_RADIAL.*image_undistorter"):
+def test_a_camera_of_a_model_that_is_not_read_is_refused_by_name(tmp_path):
+    write_colmap(tmp_path, ".bin", lenses=LENSES | {7: (7, "FOV", (60, 60, 20, 15, 0.1))})
+    with pytest.raises(UnsupportedError, match=r"cameras\.bin.*FOV.*image_undistorter"):
         load_scene(tmp_path)
-    for settings in (
-        {"k1": 0.1},
-        {"distortion_params": [0, 0.3]},
-        {"camera_model": "OPENCV_FISHEYE"},
-    ):
+    for settings in ({"camera_model": "EQUIRECTANGULAR"}, {"latlong": True}):
         write_transforms(tmp_path, **settings)
-        with pytest.raises(UnsupportedError, match="OPENCV"):
+        with pytest.raises(UnsupportedError, match=r"transforms\.json.*(EQUIRECT|latlong)"):
             load_scene(tmp_path)
 
 
-def test_the_flask_is_refused_for_its_camera(test_data):
-    with pytest.raises(UnsupportedError, match="OPENCV"):
-        load_scene(test_data / "flask")
+@pytest.mark.parametrize("quaternion", ["0 0 0 0", "nan 0 0 1", "inf 0 0 1"])
+def test_a_singular_or_non_finite_colmap_pose_is_named_with_its_file(tmp_path, quaternion):
+    write_colmap(tmp_path, ".txt")
+    file = tmp_path / "sparse" / "0" / "images.txt"
+    file.write_bytes(file.read_bytes().replace(b"0.8 0.3 -0.4 0.2", quaternion.encode()))
+    with pytest.raises(FormatError, match=r"images\.txt, image 'a\.png'.*singular or not finite"):
+        load_scene(tmp_path)
+
+
+def test_a_model_with_only_its_shrunk_images_and_both_kinds_of_file(tmp_path):
+    write_colmap(tmp_path, ".txt")
+    write_colmap(tmp_path, ".bin")
+    shutil.rmtree(tmp_path / "images")
+    for name in NAMES:
+        write_image(tmp_path / "images_2" / name, (20, 15))
+    assert intrinsics(load_scene(tmp_path).views("train")[0]) == (25, 22, 8.5, 6.75, 20, 15)
+
+
+def test_instant_ngps_angle_of_a_frame_overrides_the_files_focal_length(tmp_path):
+    write_image(tmp_path / "images" / "a.png")
+    write_transforms(tmp_path, frame={"camera_angle_x": np.pi / 2}, aabb_scale=16, w=40.0)
+    assert intrinsics(load_scene(tmp_path).views("train")[0]) == (20, 44, 17, 13.5, 40, 30)
 
 
 def test_lego(test_data):
@@ -226,18 +185,45 @@ def test_an_exif_rotation_is_applied_only_where_that_fits(tmp_path, size, turns)
     np.testing.assert_array_equal(pixels[..., :3], np.rot90(stored, turns))
 
 
-def test_grey_16_bit_and_transparent_pixels(tmp_path):
+def test_grey_palette_16_bit_and_transparent_pixels(tmp_path):
     path = tmp_path / "images" / "a.png"
     write_image(path)
     write_transforms(tmp_path)
     (view,) = load_scene(tmp_path).views("train")
     Image.fromarray(np.full((30, 40), 100 * 257, np.uint16)).save(path)
     assert read_pixels(view, 40, 30)[0, 0].tolist() == [100, 100, 100, 255]
+    palette = Image.new("P", (40, 30), 1)
+    palette.putpalette([0, 0, 0, 10, 20, 30])
+    for image, options, expected in (
+        (Image.new("L", (40, 30), 70), {}, [70, 70, 70, 255]),
+        (Image.new("LA", (40, 30), (70, 9)), {}, [70, 70, 70, 9]),
+        (Image.new("F", (40, 30), 0.2), {"format": "TIFF"}, [51, 51, 51, 255]),
+        (palette, {}, [10, 20, 30, 255]),
+        (palette, {"transparency": bytes([255, 40])}, [10, 20, 30, 40]),
+    ):
+        image.save(path, **options)
+        assert read_pixels(view, 40, 30)[0, 0].tolist() == expected
     Image.fromarray(np.tile(np.uint8([[255, 0, 0, 255], [0, 255, 0, 0]]), (30, 20, 1))).save(path)
     assert read_pixels(view, 20, 15)[0, 0].tolist() == [255, 0, 0, 128]  # No green shows through.
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(FormatError, match=r"a\.png could not be read"):
         read_pixels(view, 40, 30)
+
+
+@pytest.mark.parametrize(("name", "white"), [("a.png.png", 255), ("a.png", 1), ("A.JPG", 255)])
+def test_a_mask_is_found_by_its_name_and_is_wholly_kept_or_ignored(tmp_path, name, white):
+    write_colmap(tmp_path, ".bin")
+    mask = np.zeros((60, 80), np.uint8)
+    mask[:, 18:] = white
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(mask).save(tmp_path / "masks" / name)
+    masked, other, _ = load_scene(tmp_path).views("train")
+    assert (read_mask(masked, 40, 30) == (np.arange(40) >= 9)).all()
+    assert (read_mask(masked, 20, 15) == (np.arange(20) >= 5)).all()
+    assert read_mask(other, 40, 30).all()
+    Image.fromarray(mask.T).save(tmp_path / "masks" / name)
+    with pytest.raises(FormatError, match=f"{name} is 60×80"):
+        load_scene(tmp_path)
 
 
 def test_every_8th_view_is_held_out_only_when_asked(tmp_path):
@@ -257,16 +243,26 @@ def test_every_8th_view_is_held_out_only_when_asked(tmp_path):
         ({"transform_matrix": [[1, 2], [3]]}, "array of numbers"),
         ({"transform_matrix": None}, "must have the shape"),
         ({"fl_x": "wide"}, "fl_x"),
-        ({"fl_x": None, "fl_y": None}, "camera_angle_x"),
         ({"fl_x": None, "camera_angle_x": 50}, "radians"),
         ({"w": -40}, "whole numbers"),
         ({"file_path": 3}, "file_path"),
+        ({"k1": -1e6}, "distortion leaves next to nothing"),
+        ({"distortion_params": [0.1, 0.2]}, "must list k1"),
+        ({"distortion_params": [np.nan] * 6}, "not finite"),
+        ({"mask_path": "none.png"}, "mask, 'none.png', is missing"),
     ],
 )
 def test_a_bad_frame_is_named_with_its_file(tmp_path, frame, message):
     write_image(tmp_path / "images" / "a.png")
     write_transforms(tmp_path, frame=frame)
     with pytest.raises(FormatError, match=rf"transforms\.json.*{message}"):
+        load_scene(tmp_path)
+
+
+def test_a_camera_with_no_focal_length_is_named(tmp_path):
+    write_image(tmp_path / "images" / "a.png")
+    write_transforms(tmp_path, fl_x=None, fl_y=None)
+    with pytest.raises(FormatError, match=r"transforms\.json.*camera_angle_x"):
         load_scene(tmp_path)
 
 

@@ -1,0 +1,3 @@
+"""A browser's window on splats. The browser steers, and our own rasteriser draws."""
+
+PORT = 8080

@@ -1,0 +1,85 @@
+import logging
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fucina.splat.photos
+from fucina.errors import InputError, UnsupportedError
+from fucina.splat import train
+from fucina.splat.bearings import UP, find_up
+from fucina.splat.scenes import load_scene
+from tests.splat.photos.cameras import texture, write_video
+
+QUICK = {"steps": 3, "max_resolution": 640, "device": "cpu", "threads": 2}
+
+
+@pytest.fixture(scope="module")
+def flask(test_data):
+    return load_scene(test_data / "flask").views("train")[:16:2]
+
+
+def layout(views):
+    """The distances between the cameras, which no choice of axes or units changes."""
+    eyes = np.array([view.camera.eye for view in views])
+    distances = np.linalg.norm(eyes[:, None] - eyes, axis=2)
+    return distances / distances.mean()
+
+
+def assert_solved(folder, truth):
+    solved = load_scene(folder / "scene").views("train")
+    np.testing.assert_allclose(layout(solved), layout(truth), atol=0.1)
+    assert find_up([view.camera for view in solved]) @ UP > 0.999
+
+
+def test_photographs_alone_get_poses_that_are_kept(flask, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "fucina")
+    for view in flask:
+        shutil.copy(view.path, tmp_path)
+    texture(size=(400, 304)).save(tmp_path / "unrelated.png")
+    train(tmp_path, tmp_path / "out", **QUICK)
+    assert "Placed 8 of 9 images" in caplog.text
+    assert_solved(tmp_path / "out", flask)
+
+    caplog.clear()
+    train(tmp_path, tmp_path / "out", overwrite=True, **QUICK)
+    assert "Using the poses" in caplog.text
+    for path in (tmp_path / "out" / "splats.ply", tmp_path / "unrelated.png"):
+        path.unlink()
+    with pytest.raises(InputError, match="poses of other pictures"):
+        train(tmp_path, tmp_path / "out", **QUICK)
+
+
+def test_so_does_a_video(flask, tmp_path):
+    video = write_video(tmp_path / "walk.mov", [Image.open(view.path) for view in flask], -90)
+    train(video, tmp_path / "out", **QUICK)
+    assert_solved(tmp_path / "out", flask)
+
+
+@pytest.fixture
+def blank(tmp_path):
+    for index in range(3):
+        Image.new("RGB", (64, 48)).save(tmp_path / f"{index}.jpg")
+    return tmp_path
+
+
+def test_pictures_of_nothing_get_advice_and_leave_nothing_behind(blank):
+    with pytest.raises(InputError, match="could not be placed"):
+        train(blank, blank / "out", **QUICK)
+    assert not list((blank / "out").iterdir())
+
+
+def test_a_folder_of_the_users_is_never_replaced(blank):
+    (blank / "out" / "scene").mkdir(parents=True)
+    with pytest.raises(InputError, match="is in the way"):
+        train(blank, blank / "out", overwrite=True, **QUICK)
+
+
+def test_the_missing_extra_is_named(blank, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pycolmap", None)
+    monkeypatch.delitem(sys.modules, "fucina.splat.photos.poses", raising=False)
+    monkeypatch.delattr(fucina.splat.photos, "poses", raising=False)
+    with pytest.raises(UnsupportedError, match=r"pip install .*\[photos\]"):
+        train(blank, blank / "out", **QUICK)
