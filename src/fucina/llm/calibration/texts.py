@@ -12,7 +12,7 @@ from fucina.llm.quality.corpus import CHUNK, Corpus
 from fucina.llm.sources import Source
 from fucina.llm.text import keys
 
-MOST_CHUNKS = 80
+MOST_CHUNKS = 64
 _HELD_OUT_CHUNKS, _SAMPLE_CHUNKS = 6, 8
 _FEWEST_CHUNKS = 8  # A short text is cut into shorter chunks, so that one in eight is held out.
 _SHORTEST_CHUNK = 4
