@@ -20,16 +20,16 @@ from tests.llm.measures import chunked_logits, log_probabilities, mean_kl
 
 TEXT = np.random.default_rng(0).integers(0, VOCABULARY, 150).tolist()
 CHUNKS = [60, 10, 1, 1, 3, 1, 52, 1, 20, 1]
-PLAIN = ("llama", "llama3", "mistral", "gpt2", "granite", "granitemoe", "qwen3", "qwen3moe")
+QUICK = ("llama3", "gpt2", "granitemoe", "qwen3")
 
 
 def on_every_backend(*kinds):
-    """The stand-ins for other machines take the families with many kernels in slow runs only."""
+    """The stand-ins for other machines take all but the `QUICK` kinds in slow runs only."""
     cases = [
         pytest.param(
             backend,
             kind,
-            marks=[] if kind in PLAIN or backend in ("cpu", "cuda") else [pytest.mark.slow],
+            marks=[] if kind in QUICK or backend in ("cpu", "cuda") else [pytest.mark.slow],
         )
         for backend in ("cpu", "portable", "simulated", "cuda")
         for kind in kinds
