@@ -79,12 +79,17 @@ class Blueprint:
         stated = record.Record(sources, entries, self.calibration)
         return record.recorded(values, self.tensors, stated)
 
+    @cached_property
+    def draft(self) -> Metadata:
+        """The artifact's keys before any digest is known. They take as many bytes as the last."""
+        return self.metadata({}, {})
+
     def size(self) -> int:
         return self._size
 
     @cached_property
     def _size(self) -> int:
-        return gguf_size(self.metadata({}, {}), self.tensors)
+        return gguf_size(self.draft, self.tensors)
 
 
 def compile_artifact(
@@ -188,7 +193,7 @@ def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
             sources = {name: stream.file_digest(file, advance) for name, file in files.items()}
             return blueprint.metadata(sources, digests)
 
-        write_gguf(path, blueprint.metadata({}, {}), blueprint.tensors, contents, amend)
+        write_gguf(path, blueprint.draft, blueprint.tensors, contents, amend)
 
 
 def output_path(output: SourceName) -> Path:

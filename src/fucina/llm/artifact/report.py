@@ -62,7 +62,7 @@ def preview_artifact(source: SourceName, quant: str | None = None) -> Report:
 
 def describe_blueprint(plan: Blueprint) -> Report:
     reasons = {name: choice.reason for name, choice in plan.choices.items()}
-    return _report(plan.source.name, plan.metadata({}, {}), plan.tensors, plan.size(), reasons)
+    return _report(plan.source.name, plan.draft, plan.tensors, plan.size(), reasons)
 
 
 def _inspect_file(file: GgufFile) -> Report:

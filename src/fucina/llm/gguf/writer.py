@@ -1,7 +1,8 @@
 """Writes GGUF files, a few rows at a time, so that one appears whole or not at all."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +74,8 @@ def _value(value: Any) -> bytes:
     if isinstance(value, bool | int | float | np.generic):
         number = _typed(value)
         return struct.pack("<I", _KINDS[number.dtype]) + number.tobytes()
-    if not isinstance(value, np.ndarray) and all(isinstance(item, str) for item in value):
-        encoded = bytearray(struct.pack("<IIQ", layout.ARRAY, layout.STRING, len(value)))
-        for item in value:
-            encoded += _string(item)
-        return bytes(encoded)
+    if not isinstance(value, np.ndarray) and all(map(isinstance, value, repeat(str))):
+        return struct.pack("<IIQ", layout.ARRAY, layout.STRING, len(value)) + _strings(value)
     array = value if isinstance(value, np.ndarray) else np.array([_typed(item) for item in value])
     return struct.pack("<IIQ", layout.ARRAY, _KINDS[array.dtype], array.size) + array.tobytes()
 
@@ -93,3 +91,11 @@ def _typed(number: float | np.generic) -> np.generic:
 def _string(text: str) -> bytes:
     encoded = text.encode()
     return len(encoded).to_bytes(8, "little") + encoded
+
+
+def _strings(texts: Sequence[str]) -> bytes:
+    """Vocabularies make this nearly all of a header's time, so it makes no call for each."""
+    encoded = list(map(str.encode, texts))
+    pieces = encoded * 2
+    pieces[::2], pieces[1::2] = map(struct.Struct("<Q").pack, map(len, encoded)), encoded
+    return b"".join(pieces)
