@@ -85,6 +85,13 @@ def test_strict_tools_bind_the_arguments_and_leave_text_free(name):
     assert not accepts(family.tokenizer, demands, family.reply.replace("2", "9"))
 
 
+def test_strict_tools_bind_a_call_that_granite_opens_with_plain_text():
+    family, demands = FAMILIES["granite"], Demands(tools=STRICT)
+    reply = family.reply.replace("<|tool_call|>", "<tool_call>")
+    assert accepts(family.tokenizer, demands, reply)
+    assert not accepts(family.tokenizer, demands, reply.replace("2", "9"))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_is_allowed_reads_as_a_valid_call(name):
     for seed in range(5):

@@ -95,6 +95,7 @@ def test_text_is_given_as_soon_as_it_can_be_no_marker():
         ),
         ("llama3", '<|python_tag|>{"name": "clock"}; {"name": "clock"}', [TIME, TIME]),
         ("granite", '<|tool_call|> [{"name": "clock"}]\nAsked.', [TIME, Text("Asked.")]),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "clock"}]', [TIME]),
         ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}", [TIME]),
         (
             "harmony",

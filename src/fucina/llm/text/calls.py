@@ -37,11 +37,17 @@ class Form:
     """Without one, the calls run to the end of the reply."""
     single: bool = False
     """Whether its templates take only one call in a message."""
+    other_openings: tuple[str, ...] = ()
+    """What its models also write, in place of the opening that their templates teach."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, *self.other_openings)
 
 
 HERMES = Form("hermes", "<tool_call>", "</tool_call>")
 QWEN_XML = Form("qwen-xml", "<tool_call>", "</tool_call>")
-GRANITE = Form("granite", "<|tool_call|>")
+GRANITE = Form("granite", "<|tool_call|>", other_openings=("<tool_call>",))
 LLAMA3 = Form("llama3", "<|python_tag|>", single=True)
 HARMONY = Form("harmony", single=True)
 
@@ -100,7 +106,7 @@ class CallReader:
         if self._after_call:
             self._held = self._held.lstrip()
             self._after_call = not self._held
-        text, marker, self._held = cut(self._held, (self._form.opening,), trim=True)
+        text, marker, self._held = cut(self._held, self._form.openings, trim=True)
         if text:
             events.append(Text(text))
         if marker:

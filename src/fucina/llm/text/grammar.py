@@ -74,8 +74,8 @@ class Grammar:
             calls += f' ("\\n" {self._mark(opening)} {calls})*' if demands.parallel else ""
         if demands.must_call:
             return f"{self._mark(opening)} {calls}"
-        lead = self._through(opening) if demands.schema is None else self._mark(opening)
-        return f"{text} | {lead} {calls}"
+        lead = self._through if demands.schema is None else self._mark
+        return f"{text} | ({' | '.join(map(lead, form.openings))}) {calls}"
 
     def _harmony(self) -> str:
         demands, channel, body = self._demands, self._mark("<|channel|>"), self._mark("<|message|>")
