@@ -51,8 +51,9 @@ def through_parts(folder, visit=lambda bench, runner: None):
 
 def assert_parts_agree(folder, model):
     for logits, tokens in zip(through_parts(folder), TOKENS, strict=True):
-        expected = log_probabilities(reference_logits(model, tokens.tolist()))
-        assert np.abs(log_probabilities(logits) - expected).max() < 2e-3
+        # Parts run in a context past the tiny LongRoPE's threshold, so the reference must too.
+        expected = reference_logits(model, 2 * tokens.tolist())[: len(tokens)]
+        assert np.abs(log_probabilities(logits) - log_probabilities(expected)).max() < 2e-3
 
 
 def divergence(path, model, tokens):
