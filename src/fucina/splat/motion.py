@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fucina.device.buffer import Array
+from fucina.splat.kernels.reference import harmonics
 from fucina.splat.splats import Splats
 
 # The rows of `sh` for degrees 1 to 3. A rotation mixes the harmonics of each degree alone.
@@ -16,8 +17,8 @@ def moved(splats: Splats, motion: Array) -> Splats:
     rotation, translation = motion[:3, :3], motion[:3, 3]
     w, x, y, z = quaternion(rotation)
     left_product = np.array([[w, -x, -y, -z], [x, w, -z, y], [y, z, w, -x], [z, -y, x, w]])
-    harmonics = splats.sh.shape[1]
-    mixing = _mixing(rotation)[:harmonics, :harmonics].astype(np.float32)
+    count = splats.sh.shape[1]
+    mixing = _mixing(rotation)[:count, :count].astype(np.float32)
     return replace(
         splats,
         means=splats.means @ rotation.T + translation,
@@ -53,29 +54,8 @@ def _mixing(turn: Array) -> Array:
     """Return the [16, 16] map of coefficients that shows at turn·d the colour that was at d."""
     directions = np.random.default_rng(0).normal(size=(32, 3))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    before, after = _basis(directions), _basis(directions @ turn.T)
+    before, after = harmonics(directions), harmonics(directions @ turn.T)
     mixing = np.eye(16)
     for rows in _DEGREES:
         mixing[rows, rows] = np.linalg.lstsq(after[:, rows], before[:, rows])[0]
     return mixing
-
-
-def _basis(directions: Array) -> Array:
-    """Return the harmonics [N, 16] in the order and signs of splat files, each degree unscaled."""
-    x, y, z = directions.T
-    flat, tall = x * x - y * y, 5 * z * z - 1
-    by_degree = (
-        [np.ones_like(x)],
-        [-y, z, -x],
-        [2 * x * y, -2 * y * z, (3 * z * z - 1) / 3**0.5, -2 * x * z, flat],
-        [
-            -(10**0.5) * y * (3 * x * x - y * y),
-            240**0.5 * x * y * z,
-            -(6**0.5) * y * tall,
-            2 * z * (tall - 2),
-            -(6**0.5) * x * tall,
-            60**0.5 * z * flat,
-            -(10**0.5) * x * (x * x - 3 * y * y),
-        ],
-    )
-    return np.stack([harmonic for degree in by_degree for harmonic in degree], axis=1)
