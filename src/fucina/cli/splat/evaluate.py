@@ -1,7 +1,7 @@
 """`fucina splat eval`: score splats against a scene's photographs."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -39,8 +39,7 @@ def eval_command(
     from fucina.splat.formats import load_for_scene
     from fucina.splat.scenes import load_scene
 
-    read = load_for_scene(splats)
-    read = replace(read, antialiased=read.antialiased or antialias)
+    read = load_for_scene(splats, antialias)
     loaded = load_scene(scene, max_resolution, hold_out=True)
     views = loaded.views(split)
     if loaded.held_out:

@@ -1,7 +1,6 @@
 """`fucina splat render`: draw splats as pictures."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -61,10 +60,10 @@ def render_command(
 
     sides = _parse_size(size)
     if scene is None:
-        read, bearings = formats.load_with_bearings(splats, up)
+        read, bearings = formats.load_with_bearings(splats, up, antialias)
         bearings = bearings or Bearings.of_points(read.means)
     else:
-        read = formats.load_for_scene(splats)
+        read = formats.load_for_scene(splats, antialias)
         loaded = load_scene(scene, max_resolution, hold_out=True)
         known = [view.camera for views in loaded.splits.values() for view in views]
         bearings = Bearings.of_cameras(known, read.means)
@@ -75,7 +74,6 @@ def render_command(
         cameras = [view.camera for view in loaded.views(split)]
         stems = [view.path.stem for view in loaded.views(split)]
 
-    read = replace(read, antialiased=read.antialiased or antialias)
     film, paths = pictures.Film(read, cameras, background, depth), [output]
     with open_device(device, threads) as opened:
         if output.suffix.lower() in pictures.ANIMATIONS:

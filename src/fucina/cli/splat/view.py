@@ -1,7 +1,6 @@
 """`fucina splat view`: look at splats in a browser."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from fucina.cli.options import DeviceOption, ThreadsOption
 from fucina.cli.splat.options import AntialiasOption, PortOption, SplatsArgument, UpOption
@@ -27,7 +26,6 @@ def view_command(
     with needing("viewer", "The viewer"):
         from fucina.splat.viewer.stage import show
 
-    read, bearings = load_with_bearings(splats, up)
-    read = replace(read, antialiased=read.antialiased or antialias)
+    read, bearings = load_with_bearings(splats, up, antialias)
     with open_device(device, threads) as opened, suppress(KeyboardInterrupt):
         show(opened, read, bearings or Bearings.of_points(read.means), splats.name, port)

@@ -73,8 +73,13 @@ def load(path: str | os.PathLike[str]) -> Splats:
     return load_with_bearings(Path(path))[0]
 
 
-def load_with_bearings(path: Path, up: str | None = None) -> tuple[Splats, Bearings | None]:
-    """There are bearings if training left its notes beside the file, or `up` names an axis."""
+def load_with_bearings(
+    path: Path, up: str | None = None, antialias: bool = False
+) -> tuple[Splats, Bearings | None]:
+    """There are bearings if training left its notes beside the file, or `up` names an axis.
+
+    `antialias` says that the splats were trained with it, whether or not their file does.
+    """
     axis = None if up is None else parse_axis(up)
     file = path / RESULT_NAME if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
     if file.suffix.lower() == ".ksplat":
@@ -85,19 +90,19 @@ def load_with_bearings(path: Path, up: str | None = None) -> tuple[Splats, Beari
             splats = read(file)
     except OSError as error:
         raise StorageError(f"Could not read {file}: {error.strerror}.") from error
-    bearings = None
-    if noted := notes.read_notes(_notes_path(file), splats):
-        splats = replace(splats, antialiased=splats.antialiased or noted.antialiased)
-        bearings = noted.bearings
+    noted = notes.read_notes(_notes_path(file), splats)
+    bearings = noted.bearings if noted else None
+    if antialias or (noted and noted.antialiased):
+        splats = replace(splats, antialiased=True)
     if axis is not None:
         motion = bearings.motion if bearings else np.eye(4)
         bearings = replace(Bearings.of_points(splats.means, axis), motion=motion)
     return splats, bearings
 
 
-def load_for_scene(path: Path) -> Splats:
+def load_for_scene(path: Path, antialias: bool = False) -> Splats:
     """Read splats for their scene's cameras, even if they were levelled since."""
-    splats, bearings = load_with_bearings(path)
+    splats, bearings = load_with_bearings(path, antialias=antialias)
     return bearings.in_scene(splats) if bearings else splats
 
 
