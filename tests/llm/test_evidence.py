@@ -11,8 +11,11 @@ from fucina.evidence.check import Task
 from fucina.evidence.limits import Limits
 from fucina.evidence.profile import profile
 from fucina.evidence.variants import Choices, Edit, Risk
+from fucina.llm.evidence import interpreter
+from fucina.llm.evidence.agreement import against_float64, divergences
 from fucina.llm.evidence.cases import JOB
 from fucina.llm.evidence.workload import Round, open_model
+from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import KINDS, tiny_checkpoint
 
 ATTEND = Path(fucina.__file__).parent / "llm" / "kernels" / "cpu" / "attend.c"
@@ -67,6 +70,21 @@ def test_a_variant_passes_the_gate_of_its_risk(workload, flag):
         assert workload.judge(DEFAULTS, b, Risk.SAME_BITS, 1)[0].outcome == "failed"
 
 
+@pytest.mark.parametrize(("tied", "agrees"), [(True, True), (False, False)])
+def test_the_other_expert_is_right_only_at_a_tie(tmp_path, monkeypatch, tied, agrees):
+    file, tokens = read_gguf(Path(compiled(tmp_path, "mixtral", "F32"))), list(range(120))
+    with monkeypatch.context() as patch:
+        if not tied:
+            patch.setattr(interpreter, "TIED", 100)
+        interpreter.interpret(file, tokens, met := interpreter.Routing())
+        scored = [tie for tie in met.gaps if tie.position >= 40]
+        swapped = frozenset([(min if tied else max)(scored, key=met.gaps.get)])
+        logits = interpreter.interpret(file, tokens, interpreter.Routing(swapped))[40:]
+    assert divergences(interpreter.interpret(file, tokens)[40:], logits).mean() > 1e-5
+    kl, ties = against_float64(file, tokens, logits, limit=1e-9)
+    assert ((kl, ties) == (0, 1)) if agrees else kl > 1e-5
+
+
 def test_a_profile_counts_what_the_model_must_do(workload):
     limits = Limits(1e10, {"f32": 1e11}, 1e-7)
     result, _ = profile(workload, DEFAULTS, limits, seconds=0.01)
@@ -90,10 +108,7 @@ def test_a_profile_counts_what_the_model_must_do(workload):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("device", ["cpu", "simulated", "cuda"], indirect=True)
-def test_every_family_is_checked_and_profiled(request, tmp_path, device, kind):
-    if kind == "mixtral" and device.backend != "cpu":
-        reason = "float16 inputs flip two experts whose scores are 0.002 apart"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_every_family_is_checked_and_profiled(tmp_path, device, kind):
     workload = open_model(compiled(tmp_path, kind, "F16"), None, device, Round(9, 2))
     choices = Choices(JOB.stages(device.backend))
     assert [each for each in own_checks(workload, choices) if each.outcome != "passed"] == []

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fucina.device.buffer import Array
-from fucina.llm.evidence.interpreter import log_softmax
+from fucina.llm.evidence.interpreter import Routing, Tie, interpret, log_softmax
+from fucina.llm.gguf import GgufFile
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.sampling import GREEDY
 
@@ -23,6 +24,7 @@ TEXT = (
 TOKENS = 176
 """More than one tile of positions, and of tokens."""
 _ALONE, _IN_PROMPT = 16, 64
+_TIES_TRIED = 8
 
 
 def scored_logits(engine: Engine, tokens: Sequence[int]) -> Array:
@@ -44,3 +46,27 @@ def divergences(reference: Array, logits: Array) -> Array:
     expected, actual = log_softmax(reference), log_softmax(logits)
     each: Array = (np.exp(expected) * (expected - actual)).sum(axis=-1)
     return each
+
+
+def against_float64(
+    file: GgufFile, tokens: Sequence[int], logits: Array, limit: float
+) -> tuple[float, int]:
+    """Return the mean KL of the last positions' `logits`, and how many ties it took to get there.
+
+    While it is over `limit`, the reference tries the other expert at a tie, first where the logits
+    differ most, and keeps that choice if it brings them closer.
+    """
+
+    def by_position(routing: Routing) -> Array:
+        scored = divergences(interpret(file, tokens, routing)[-len(logits) :], logits)
+        return np.pad(scored, (len(tokens) - len(logits), 0)) / len(logits)
+
+    best, tried = Routing(), set[Tie]()
+    errors = by_position(best)
+    while errors.sum() > limit and len(tried) < _TIES_TRIED and (ties := best.gaps.keys() - tried):
+        _, _, tie = min((-errors[tie.position], best.gaps[tie], tie) for tie in ties)
+        tried.add(tie)
+        routing = Routing(best.swapped | {tie})
+        if (trial := by_position(routing)).sum() < errors.sum():
+            best, errors = routing, trial
+    return float(errors.sum()), len(best.swapped)

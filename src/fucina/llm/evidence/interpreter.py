@@ -1,7 +1,8 @@
 """Evaluates a model's graph in float64 NumPy, with none of the passes, layouts or kernels."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,49 @@ from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels import reference
 
 _PIECE = 1 << 24  # Weights that are widened at a time.
+TIED = 0.02
+"""Experts tie if their scores differ by less than this share of the scores' standard deviation."""
 
 
-def interpret(file: GgufFile, token_ids: Sequence[int]) -> Array:
+class Tie(NamedTuple):
+    router: str
+    position: int
+
+
+@dataclass
+class Routing:
+    """Where the last expert that is used ties with the next, rounding may pick either."""
+
+    swapped: frozenset[Tie] = frozenset()
+    """The ties at which the next one is to be taken."""
+    gaps: dict[Tie, float] = field(default_factory=dict)
+    """Every tie that was met."""
+
+    def choose(self, router: str, scores: Array, used: int) -> Array:
+        """Return which experts each token uses, as booleans in the shape of `scores`."""
+        ranked = np.argsort(-scores, axis=1, kind="stable")
+        for position, (row, ranks) in enumerate(zip(scores, ranked, strict=True)):
+            pair = ranks[used - 1 : used + 1]
+            if len(pair) == 2 and (gap := row[pair[0]] - row[pair[1]]) <= TIED * row.std():
+                self.gaps[tie := Tie(router, position)] = gap
+                if tie in self.swapped:
+                    pair[0] = pair[1]
+        chosen = np.zeros(scores.shape, bool)
+        np.put_along_axis(chosen, ranked[:, :used], True, axis=1)
+        return chosen
+
+
+def interpret(file: GgufFile, token_ids: Sequence[int], routing: Routing | None = None) -> Array:
     """Return the logits of a GGUF file's graph, as [tokens, vocabulary], in a context that long."""
     nodes, weights = build_graph(file.metadata, file.tensors).nodes, _Weights(file)
     last_reader = {x: node for node in nodes for x in node.inputs}
     results: dict[ops.Node, Array] = {}
     for node in nodes:
-        results[node] = _evaluate(node, [results[x] for x in node.inputs], weights, token_ids)
+        inputs = [results[x] for x in node.inputs]
+        if isinstance(node, ops.Experts):
+            results[node] = _experts(node, inputs[0], inputs[-1], weights, routing or Routing())
+        else:
+            results[node] = _evaluate(node, inputs, weights, token_ids)
         for x in node.inputs:
             if last_reader[x] is node:
                 results.pop(x, None)
@@ -100,8 +135,6 @@ def _evaluate(node: ops.Node, inputs: list[Array], weights: _Weights, ids: Seque
             x = reference.convolve(x, load(node.filters).reshape(node.heads.taps, -1))
             steps = inputs[1] + load(node.step_biases)
             return reference.delta_rule(node.heads, x, steps, load(node.rates), inputs[2])
-        case ops.Experts():
-            return _experts(node, x, inputs[-1], weights)
     raise NotImplementedError(node)
 
 
@@ -124,15 +157,17 @@ def _attention(node: ops.Attention, inputs: list[Array], sinks: Array) -> Any:
     return np.einsum("hts,shd->thd", np.exp(scores - totals[..., None]), v).reshape(len(q), -1)
 
 
-def _experts(node: ops.Experts, x: Array, routed_by: Array, weights: _Weights) -> Array:
+def _experts(
+    node: ops.Experts, x: Array, routed_by: Array, weights: _Weights, routing: Routing
+) -> Array:
     def apply(name: str, h: Array, expert: int) -> Any:
         y = weights.times(h, getattr(node, name), expert)
         bias = weights.vector(getattr(node.biases, name, None))
         return y + bias.reshape(-1, y.shape[1])[expert] if node.biases else y
 
     scores = apply("router", routed_by, 0)
-    cut = np.sort(scores)[:, -node.used, np.newaxis]
-    mix = np.exp(log_softmax(np.where(scores >= cut, scores, -np.inf)))
+    chosen = routing.choose(node.router.tensor, scores, node.used)
+    mix = np.exp(log_softmax(np.where(chosen, scores, -np.inf)))
     mix *= weights.vector(node.scales, absent=1)
     mixed = np.zeros_like(x)
     for expert in np.flatnonzero(mix.any(axis=0)).tolist():

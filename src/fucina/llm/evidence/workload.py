@@ -15,12 +15,11 @@ from fucina.evidence.workload import Case, Cost, Run, Subject, Workload
 from fucina.llm.artifact import open_artifact
 from fucina.llm.bench import shapes
 from fucina.llm.bench.subjects import model_subject, shape_subject
-from fucina.llm.compiler.graph import Graph
+from fucina.llm.compiler.graph import Experts, Graph
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.evidence import agreement
 from fucina.llm.evidence.cases import JOB, operation_case
 from fucina.llm.evidence.costs import Load, mean_cost
-from fucina.llm.evidence.interpreter import interpret
 from fucina.llm.evidence.patterns import describe
 from fucina.llm.families import build_graph
 from fucina.llm.formats import Format
@@ -114,9 +113,13 @@ class ModelWorkload(Workload):
         first, second = self._logits(a), self._logits(b)
         if risk is Risk.SAME_BITS:
             return [gates.same_bits("a text's logits", {"logits": first}, {"logits": second})]
-        each = agreement.divergences(first, second)
-        unit = f"nats of mean KL over {len(each)} positions"
-        return [gates.at_most("a text's logits", float(each.mean()), self._kl_limit, unit)]
+        kl, limit = float(agreement.divergences(first, second).mean()), self._kl_limit
+        unit = f"nats of mean KL over {len(second)} positions"
+        routed = any(isinstance(node, Experts) for node in self._graph.nodes)
+        if kl > limit and routed and self._artifact:  # A and B may have settled a tie differently.
+            kl, _ = agreement.against_float64(self._artifact, self._text, second, limit)
+            unit += ", from float64"
+        return [gates.at_most("a text's logits", kl, limit, unit)]
 
     def cases(self) -> Iterator[Case]:
         backend = backend_for(self.device, choices=Choices(JOB.stages(self.device.backend)))
@@ -135,9 +138,9 @@ class ModelWorkload(Workload):
     def _check_logits(self, harness: Harness) -> str:
         assert self._artifact is not None
         logits = self._logits(harness.choices, harness.launched)
-        expected = interpret(self._artifact, self._text)[-len(logits) :]
-        kl = agreement.divergences(expected, logits).mean()
+        kl, ties = agreement.against_float64(self._artifact, self._text, logits, self._kl_limit)
         found = f"mean KL {kl:.2g} over {len(logits)} positions; the limit is {self._kl_limit:g}"
+        found += f"; tied experts that went the other way: {ties}" * (ties > 0)
         if not kl <= self._kl_limit:
             raise CheckError(found)
         return found
