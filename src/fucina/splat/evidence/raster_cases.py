@@ -143,12 +143,13 @@ def compensated_sums(harness: Harness) -> None:
     compare("blend_backward.sums", sums, truth, Tolerance(absolute=1))  # A plain sum is off by 3.
 
 
-def tile_lists(harness: Harness) -> None:
-    """They are sorted, and hold the ellipses and no more."""
+def tile_lists(growth: float, harness: Harness) -> None:
+    """They are sorted, and hold the ellipses and no more. `growth` is added to log scales."""
     camera, device = make_camera(150, 140), harness.device
     table = make_table(camera, 300)
     table[100:110, :3] = table[100, :3]  # Equal depths keep the order of the splats.
-    rig = Rig(harness, table, camera)
+    table[:, layout.TENSORS["scales"]] += growth
+    rig = Rig(harness, table, camera, pairs=100_000)
     project, *rest = rig.pipeline.forward()
     rig.run(project)
     keys = device.read(rig.pipeline.lists.depths.keys[:300])

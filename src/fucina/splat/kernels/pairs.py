@@ -10,6 +10,9 @@ from fucina.splat.kernels.launcher import EMIT_CHUNK, over_blocks, over_items
 from fucina.splat.kernels.sort import Keyed, RadixSort
 from fucina.splat.kernels.work import Work
 
+_EMIT_WINDOW = 4096
+"""On a GPU, a block lists about this many pairs at most."""
+
 
 def _sort_of_pairs(canvas: Canvas, pairs: int, bits: int) -> RadixSort:
     launcher = canvas.launcher
@@ -39,7 +42,7 @@ class ScannedPairs:
 
     def _emit(self) -> list[Launch]:
         count, scan, emit = (
-            self._canvas.launcher.kernel(contract, CHUNK=EMIT_CHUNK)
+            self._canvas.launcher.kernel(contract, CHUNK=EMIT_CHUNK, WINDOW=_EMIT_WINDOW)
             for contract in (contracts.COUNT_PAIRS, contracts.SCAN_PAIRS, contracts.EMIT_PAIRS)
         )
         state, (splats,) = self._canvas.state, self._footprints.shape
@@ -52,12 +55,13 @@ class ScannedPairs:
             "chunk_pairs": self._chunk_pairs,
         }
         tile_keys, pair_splats = self._by_tile.unsorted
+        blocks = ceil_div(splats, EMIT_CHUNK) + self._pairs // _EMIT_WINDOW
         return [
             over_items(count, splats, **common, depth_keys=self._by_depth.sorted.keys),
             over_blocks(
                 scan, 1, state=state, chunk_pairs=self._chunk_pairs, pair_capacity=self._pairs
             ),
-            over_items(emit, splats, **common, tile_keys=tile_keys, pair_splats=pair_splats),
+            over_blocks(emit, blocks, **common, tile_keys=tile_keys, pair_splats=pair_splats),
         ]
 
 

@@ -68,25 +68,47 @@ INLINE int owner_of(int slot, int end) {
     return owner;
 }
 
+// Returns the last of `chunks` that starts before `pair`, which is not 0.
+INLINE int chunk_before(const int *starts, int chunks, int pair) {
+    int first = 0;
+    for (int end = chunks; end - first > 1;) {
+        const int middle = (first + end) / 2;
+        (starts[middle] < pair ? first : end) = middle;
+    }
+    return first;
+}
+
+// Large splats are often neighbours in depth, so the list is also cut into windows of WINDOW pairs.
+// A block has those splats of one chunk whose first pairs lie in one window: the first blocks have
+// the start of a chunk each, and the others the start of a window.
+//
 // A warp lines up the tile columns of its splats and deals them out, one to a lane. So one large
 // splat among small ones keeps every lane busy, and neighbouring lanes write neighbouring pairs.
 KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
     __shared__ Ellipse ellipses[THREADS];
-    const int splats = op.state->splats, rank = blockIdx.x * CHUNK + threadIdx.x;
-    if (op.state->overflow || blockIdx.x * CHUNK >= splats)
+    const int splats = op.state->splats, chunks = CEIL_DIV(splats, CHUNK);
+    int chunk = blockIdx.x, window = chunk - chunks + 1;
+    if (op.state->overflow || (window > 0 && window >= CEIL_DIV((int64_t)op.state->pairs, WINDOW)))
         return;
-    const int width = op.step->width, height = op.step->height;
+    if (window > 0)
+        chunk = chunk_before(op.chunk_pairs, chunks, window * WINDOW);
+    else
+        window = op.chunk_pairs[chunk] / WINDOW;
+
+    const int width = op.step->width, height = op.step->height, rank = chunk * CHUNK + threadIdx.x;
     const int count = rank < splats ? op.pair_counts[rank] : 0;
     const int splat = rank < splats ? op.splat_ids[rank] : 0;
+    int unused;
+    const int start = op.chunk_pairs[chunk] + block_exclusive_sum<THREADS>(count, unused);
+    const bool is_mine = count > 0 && start / WINDOW == window;
     Span columns = {0, 0};
-    if (count > 0) {
+    if (is_mine) {
         const Footprint f = load_footprint(op.footprints + splat);
         ellipses[threadIdx.x] = ellipse_of(&f);
         columns = tile_columns(ellipses + threadIdx.x, width);
     }
-    int unused; // The scan's barriers also publish the ellipses.
-    const int start = op.chunk_pairs[blockIdx.x] + block_exclusive_sum<THREADS>(count, unused);
-    int next_pair = __shfl_sync(ALL_LANES, start, 0);
+    __syncwarp(); // Lanes read each other's ellipses.
+    int next_pair = warp_reduce(is_mine ? start : op.state->pairs, Min());
 
     const int slots_end = warp_inclusive_sum(columns.end - columns.first);
     const int slots = __shfl_sync(ALL_LANES, slots_end, WARP - 1);
