@@ -78,7 +78,7 @@ def stage(name, *variants, risk=Risk.SAME_BITS):
 class Planted(Workload):
     """`seconds[kernel][variant]` is a launch's time; `losses[stage, variant]` is in dB."""
 
-    round = "a step"
+    round, shortest, length = "a step", 1, 1
 
     def __init__(self, clock, stages, seconds, losses=(), name="planted"):
         self.device, self.job = VirtualDevice(clock), Job("llm", lambda _: stages, lambda _: ())
@@ -87,6 +87,10 @@ class Planted(Workload):
 
     def start(self, choices):
         return PlantedRun(self, choices)
+
+    def shorten_rounds(self, length):
+        self.length = min(max(length, self.shortest), 1)
+        return self.length
 
     def judge(self, a, b, risk, seconds):
         def score(choices):
@@ -103,7 +107,7 @@ class PlantedRun(Run):
             Launch(
                 Kernel(Contract(name, ()), Path(name)),
                 {},
-                {"seconds": times[choices.get(name)]},
+                {"seconds": times[choices.get(name)] * workload.length},
                 Grid(),
             )
             for name, times in workload.seconds.items()

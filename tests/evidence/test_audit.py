@@ -104,6 +104,17 @@ def test_it_keeps_to_its_budget_and_says_what_it_left_out(clock, budget):
     assert (set(tiers(result).values()) == {"not measured"}) == (budget <= 12)
 
 
+@pytest.mark.parametrize(
+    ("shortest", "accepted"), [(1, {}), (0.05, {"backward": "tile", "adam": "fused"})]
+)
+def test_slow_rounds_are_shortened_to_fit_the_budget(clock, shortest, accepted):
+    workload = planted(clock(noise=0.03))
+    workload.shortest = shortest
+    result = audit(workload, workload.defaults.plainest(), LIMITS, budget=10)
+    assert (result.accepted, workload.length) == (accepted, 1)
+    assert result.seconds <= 10
+
+
 def test_a_variant_that_cannot_run_does_not_stop_it(clock, monkeypatch):
     def start(workload, choices):
         if choices["sort"] == "host":

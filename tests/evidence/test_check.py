@@ -151,8 +151,9 @@ def test_every_kernel_and_variant_in_the_package_has_a_case():
         here = set()
         for job in jobs().values():
             stages, cases = job.stages(device.backend), list(job.cases(device.backend))
-            for case in cases:
-                here.update(Task(job, case, Choices(stages)).run(device).kernels)
+            results = [Task(job, case, Choices(stages)).run(device) for case in cases]
+            assert [result for result in results if result.outcome != "compiled"] == []
+            here.update(kernel for result in results for kernel in result.kernels)
             named = {pair for case in cases for pair in case.variants.items()}
             assert {(s.name, v.name) for s in stages for v in s.variants[1:]} <= named
         sources = "".join(path.read_text() for path in PACKAGE.rglob(f"*.{suffix}"))

@@ -12,7 +12,7 @@ from fucina.evidence.limits import Limits
 from fucina.evidence.profile import Profile, profile
 from fucina.evidence.records import without_folders
 from fucina.evidence.shares import Shares, tracing
-from fucina.evidence.timing import LEAST_PAIRS, interleave
+from fucina.evidence.timing import LEAST_PAIRS, interleave, time_round
 from fucina.evidence.variants import Choices, Risk, Stage, Variant
 from fucina.evidence.workload import Run, Workload
 from fucina.progress import log
@@ -25,6 +25,7 @@ TOP_SHARE = 0.03
 _PASSES = (0.6, 0.7, 1.0)
 """The part of the time left that each pass may take. Later ones retry what is still open."""
 _LEAST_ROUNDS = 2 * (1 + 1 + 2 + LEAST_PAIRS)  # Of both runs: to warm, to trace and to time.
+_PROFILE_ROUNDS = 12
 _MOST_SECONDS = 30  # For one trial.
 
 
@@ -77,12 +78,15 @@ def audit(
 ) -> Audit:
     """Keep to `budget` seconds, of which `spent` are gone. The first profile is always made."""
     began = time.perf_counter() - spent
-    measured, _ = profile(workload, start, limits, min((budget - spent) / 10, _MOST_SECONDS))
-    search = _Search(workload, start, measured, began + budget)
+    seconds = min((budget - spent) / 10, _MOST_SECONDS)
+    length = _fit_rounds(workload, start, seconds / _PROFILE_ROUNDS)
+    measured, _ = profile(workload, start, limits, seconds)
+    search = _Search(workload, start, measured, length, began + budget)
     with tracing(workload.device):
         for part in _PASSES:
             search.make_pass(part)
         together = search.confirm()
+    workload.shorten_rounds(1)
     trials = sorted(search.trials.values(), key=_rank)
     accepted = {t.stage: t.variant for t in trials if t.tier == "switch on now"}
     helped = {name for t in trials if t.tier in TIERS[:2] for name in start.stage(t.stage).rows}
@@ -96,15 +100,28 @@ def audit(
     return Audit(measured, trials, together, accepted, ceilings, budget, seconds)
 
 
+def _fit_rounds(workload: Workload, choices: Choices, seconds: float) -> float:
+    """Shorten the rounds to `seconds` where that is possible, and return their length."""
+    if (shortest := workload.shorten_rounds(0)) == 1:
+        return 1
+    run = workload.start(choices)
+    taken = min(time_round(run, workload.device) for _ in range(2))  # The first compiles.
+    return workload.shorten_rounds(shortest * seconds / taken)
+
+
 def _rank(trial: Trial) -> tuple[int, float]:
     return TIERS.index(trial.tier), -(trial.measured_gain or 0)
 
 
 class _Search:
-    def __init__(self, workload: Workload, start: Choices, measured: Profile, end: float) -> None:
+    def __init__(
+        self, workload: Workload, start: Choices, measured: Profile, length: float, end: float
+    ) -> None:
         self._workload, self._start, self._end = workload, start, end
-        self._least_seconds = _LEAST_ROUNDS * measured.seconds  # Of a trial; learnt as they go.
-        self._reserve = max(0.12 * self._left(), 1.2 * self._least_seconds)  # For `confirm`.
+        self._at_start = _LEAST_ROUNDS * measured.seconds / length
+        self._least_seconds = self._at_start  # Of a trial with full rounds; learnt as they go.
+        least = self._at_start * workload.shorten_rounds(0)
+        self._reserve = max(0.12 * self._left(), 1.2 * least)  # For `confirm`.
         self._winners: dict[str, str] = {}
         self.trials: dict[tuple[str, str], Trial] = {}
         shares = {
@@ -128,12 +145,13 @@ class _Search:
         end = time.perf_counter() + part * (last - time.perf_counter())
         for index, (stage, variant) in enumerate(todo):
             now = time.perf_counter()
-            if now + self._least_seconds > last:
-                break
             seconds = min((end - now) / (len(todo) - index), _MOST_SECONDS)
+            length = self._workload.shorten_rounds(seconds / self._least_seconds)
+            if now + length * self._least_seconds > last:
+                break
             log.info("Trying %s=%s", stage.name, variant.name)
             try:
-                trial = self._try(stage, variant, seconds, last)
+                trial = self._try(stage, variant, seconds, last, length)
             except (CapacityError, DeviceError, UnsupportedError) as error:
                 trial = self._trial(stage, variant, "not measured", f"it could not run: {error}")
             except NumericalError as error:
@@ -149,6 +167,7 @@ class _Search:
             return None
         a, b = self._start, self._start.but(self._winners)
         gates = self._workload.judge(a, b, b.risk_against(a), self._left() / 3)
+        self._workload.shorten_rounds(self._left() / self._at_start)
         runs = start_runs(self._workload, a, b)
         seconds = min(0.9 * self._left(), _MOST_SECONDS)
         together = conclude(a, b, time_runs(self._workload, *runs, seconds), gates)
@@ -188,7 +207,9 @@ class _Search:
             self._winners[stage.name] = best.variant
             self._least_seconds *= 1 - (best.measured_gain or 0)
 
-    def _try(self, stage: Stage, variant: Variant, seconds: float, last: float) -> Trial:
+    def _try(
+        self, stage: Stage, variant: Variant, seconds: float, last: float, length: float
+    ) -> Trial:
         began, workload = time.perf_counter(), self._workload
         a = self._start.but(self._winners)
         b = a.but({stage.name: variant.name})
@@ -196,7 +217,7 @@ class _Search:
         share, kernel_gain = self._stage_gain(stage, *runs, seconds / 6)
         timing = time_runs(workload, *runs, began + 0.85 * seconds - time.perf_counter())
         del runs
-        if timing.pairs == LEAST_PAIRS:  # It could not have been shorter.
+        if timing.pairs == LEAST_PAIRS and length == 1:  # It could not have been shorter.
             self._least_seconds = (self._least_seconds + time.perf_counter() - began) / 2
         gates = []
         if timing.finding == "faster":

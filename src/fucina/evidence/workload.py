@@ -98,6 +98,13 @@ class Workload(ABC):
     def judge(self, a: Choices, b: Choices, risk: Risk, seconds: float) -> list[Gate]:
         """Hold the results of `b` against those of `a`. A gate past `seconds` is undecided."""
 
+    def shorten_rounds(self, length: float) -> float:
+        """Give later runs rounds of at most `length` times the full ones, or else the shortest.
+
+        Return the length that they get.
+        """
+        return 1.0
+
     def cases(self) -> Iterable[Case]:
         """Return checks at the subject's own shapes, and of its results as a whole."""
         return ()

@@ -115,7 +115,7 @@ def photographs(harness: Harness) -> None:
             write_png(view.path, target)
         trainer = Trainer(harness.device, views, snapshot, launcher_of(harness).choices, pairs=8)
         harness.launched |= {launch.kernel.name for launch in trainer.program.launches}
-        for steps in (2, 1):
+        for steps in (2, 1) if harness.device.runs_kernels else ():
             trainer.advance(steps)
             (step,) = trainer.schedule.plan(trainer.step - 1, trainer.step)
             truth = reference.Loss(image, targets[trainer.schedule.views[trainer.step - 1]], step)

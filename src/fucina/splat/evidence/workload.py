@@ -22,6 +22,7 @@ from fucina.splat.training.recipe import Schedule
 from fucina.splat.training.targets import largest_sides
 
 _PIXELS_IN_A_CPU_ROUND = 700_000
+_LEAST_STEPS_ON_A_GPU = 10  # The wait at the end of a round must stay a small part of it.
 _SHORT_RUN = {"cpu": 40, "cuda": 2000}
 
 
@@ -62,12 +63,12 @@ class _Training(Workload):
         first, end = schedule.last_stop(snapshot.step), schedule.next_stop(snapshot.step)
         self._shrink = schedule.shrink(first)
         width, height = (side // self._shrink for side in largest_sides(situation.views))
-        steps = end - first
+        self.interval = range(first, end)
+        least, most = min(_LEAST_STEPS_ON_A_GPU, end - first), end - first
         if self.device.backend == "cpu":
-            most = np.clip(_PIXELS_IN_A_CPU_ROUND // max(width * height, 1), 1, steps)
-            steps = max(count for count in range(1, most + 1) if steps % count == 0)
-        self.starts, self.steps = range(first, end, steps), steps
-        self.round = f"{steps} step{'s' * (steps > 1)} of training"
+            least, most = 1, min(max(_PIXELS_IN_A_CPU_ROUND // max(width * height, 1), 1), most)
+        self._lengths = [steps for steps in range(least, most + 1) if (end - first) % steps == 0]
+        self.shorten_rounds(1)
         settings: dict[str, str | int | float] = {
             "step": snapshot.step,
             "steps": snapshot.settings.steps,
@@ -87,6 +88,12 @@ class _Training(Workload):
     def start(self, choices: Choices) -> Run:
         return _Rounds(self, choices)
 
+    def shorten_rounds(self, length: float) -> float:
+        shortest, full = self._lengths[0], self._lengths[-1]
+        self.steps = max(steps for steps in self._lengths if steps <= max(length * full, shortest))
+        self.round = f"{self.steps} step{'s' * (self.steps > 1)} of training"
+        return self.steps / full
+
     def judge(self, a: Choices, b: Choices, risk: Risk, seconds: float) -> list[Gate]:
         return self._judge.gates(a, b, risk, seconds)
 
@@ -95,20 +102,21 @@ class _Rounds(Run):
     """Every round starts from the snapshot's splats, and takes the next views of the schedule."""
 
     def __init__(self, workload: _Training, choices: Choices) -> None:
-        self._workload, self._starts = workload, cycle(workload.starts)
+        self._workload, self._steps = workload, workload.steps
+        self._starts = cycle(workload.interval[:: self._steps])
         self._trainer = workload.situation.trainer(choices)
         self._trainer.require_edits_used()
 
     def prepare(self) -> None:
         trainer = self._trainer
         trainer.step = next(self._starts)
-        if trainer.targets.slots >= self._workload.steps or trainer.targets.holds_all:
-            trainer.fetch_targets(trainer.step + self._workload.steps)
+        if trainer.targets.slots >= self._steps or trainer.targets.holds_all:
+            trainer.fetch_targets(trainer.step + self._steps)
         trainer.model.restore(self._workload.situation.held)
         self._workload.device.synchronize()
 
     def advance(self) -> None:
-        self._trainer.advance(self._workload.steps)
+        self._trainer.advance(self._steps)
 
     def cost(self, launch: Launch) -> Cost | None:
         workload, canvas = self._workload, self._trainer.canvas
