@@ -115,6 +115,14 @@ def test_slow_rounds_are_shortened_to_fit_the_budget(clock, shortest, accepted):
     assert result.seconds <= 10
 
 
+def test_a_gain_that_noise_may_hide_is_not_called_worthless(clock):
+    times = {"sort": {"device": 0.095, "host": 0.1}}
+    workload = Planted(clock(noise=0.3), [stage("sort", *times["sort"])], times)
+    result = audit(workload, workload.defaults.plainest(), LIMITS, budget=8)
+    assert result.trials[0].comparison.timing.finding == "unresolved"
+    assert tiers(result) == {"sort=device": "not measured"}
+
+
 def test_a_variant_that_cannot_run_does_not_stop_it(clock, monkeypatch):
     def start(workload, choices):
         if choices["sort"] == "host":

@@ -12,7 +12,7 @@ from fucina.evidence.limits import Limits
 from fucina.evidence.profile import Profile, profile
 from fucina.evidence.records import without_folders
 from fucina.evidence.shares import Shares, tracing
-from fucina.evidence.timing import LEAST_PAIRS, interleave, time_round
+from fucina.evidence.timing import LEAST_CHANGE, LEAST_PAIRS, interleave, time_round
 from fucina.evidence.variants import Choices, Risk, Stage, Variant
 from fucina.evidence.workload import Run, Workload
 from fucina.progress import log
@@ -263,6 +263,9 @@ def _tier(comparison: Comparison, stage: Stage, variant: Variant) -> tuple[Tier,
         if variant.risk is Risk.LOWER_PRECISION and variant is not stage.variants[0]:
             return "needs a full run", "it is faster and passes a short gate, at lower precision"
         return "switch on now", comparison.reason
-    faster = comparison.timing is not None and comparison.timing.finding == "faster"
-    undecided = faster and comparison.verdict == "inconclusive"
-    return "needs a full run" if undecided else "not worth it", comparison.reason
+    if comparison.verdict == "inconclusive" and (timing := comparison.timing):
+        if timing.finding == "faster":
+            return "needs a full run", comparison.reason
+        if timing.change.low < -2 * LEAST_CHANGE:  # It may yet be worth it.
+            return "not measured", comparison.reason
+    return "not worth it", comparison.reason
