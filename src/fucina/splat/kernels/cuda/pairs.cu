@@ -82,8 +82,8 @@ INLINE int chunk_before(const int *starts, int chunks, int pair) {
 // A block has those splats of one chunk whose first pairs lie in one window: the first blocks have
 // the start of a chunk each, and the others the start of a window.
 //
-// A warp lines up the tile columns of its splats and deals them out, one to a lane. So one large
-// splat among small ones keeps every lane busy, and neighbouring lanes write neighbouring pairs.
+// A warp lines up the tile columns of its splats and deals them out, one to a lane, and then those
+// columns' pairs. So a large splat keeps every lane busy, and neighbours write neighbouring pairs.
 KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
     __shared__ Ellipse ellipses[THREADS];
     const int splats = op.state->splats, chunks = CEIL_DIV(splats, CHUNK);
@@ -119,12 +119,20 @@ KERNEL void __launch_bounds__(THREADS) emit_pairs(const Operands op) {
         Span rows = {0, 0};
         if (slot < slots)
             rows = tile_rows(ellipses + warp_index() * WARP + owner, column, height);
-        const int pairs_end = next_pair + warp_inclusive_sum(rows.end - rows.first);
-        for (int row = rows.first; row < rows.end; row++) {
-            op.tile_keys[pairs_end - rows.end + row] = row * CEIL_DIV(width, TILE_WIDTH) + column;
-            op.pair_splats[pairs_end - rows.end + row] = owner_splat;
+        const int pairs_end = warp_inclusive_sum(rows.end - rows.first);
+        const int pairs = __shfl_sync(ALL_LANES, pairs_end, WARP - 1);
+        const int across = CEIL_DIV(width, TILE_WIDTH);
+        const int tile_at_zero = (rows.end - pairs_end) * across + column;
+        for (int first_pair = 0; first_pair < pairs; first_pair += WARP) {
+            const int pair = first_pair + lane_index(), holder = owner_of(pair, pairs_end);
+            const int tile = pair * across + __shfl_sync(ALL_LANES, tile_at_zero, holder);
+            const int its_splat = __shfl_sync(ALL_LANES, owner_splat, holder);
+            if (pair < pairs) {
+                op.tile_keys[next_pair + pair] = tile;
+                op.pair_splats[next_pair + pair] = its_splat;
+            }
         }
-        next_pair = __shfl_sync(ALL_LANES, pairs_end, WARP - 1);
+        next_pair += pairs;
     }
 }
 
