@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fucina.errors import InputError
+from fucina.llm.text import Tokenizer, keys
+from fucina.llm.text.calls import Tool
 from fucina.llm.text.channels import Call, Reasoning, Text
 from fucina.llm.text.dialect import Dialect
 from tests.llm.text.dialects import CLOCK, FAMILIES, FORECAST, TIME, TOOLS, read
@@ -26,6 +28,11 @@ def parse(name, *pieces, tools=TOOLS, messages=HELLO, continued=False, **argumen
 def rendered(name, messages, tools=()):
     tokenizer = FAMILIES[name].tokenizer
     return tokenizer.decode(tokenizer.encode(Dialect(tokenizer).render(messages, tools)))
+
+
+def dialect_with(name, template):
+    metadata = FAMILIES[name].metadata | {keys.CHAT_TEMPLATE: template}
+    return Dialect(Tokenizer.from_metadata(metadata))
 
 
 def calling(*calls):
@@ -182,3 +189,41 @@ def test_a_late_system_message_is_never_dropped(name, role):
     before, found, _ = rendered(name, [*HELLO, *late]).partition("Be brief.")
     assert found
     assert role in before[before.index("Hi") :]
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system developer user user", "[0\n\n1]user:2\n\n3;"),
+        ("user assistant assistant user", "user:0;assistant:1\n\n2;user:3;"),
+        ("system assistant user", "[0]user:;assistant:1;user:2;"),
+        ("user assistant system user user", "user:0;assistant:1;user:2\n\n3\n\n4;"),
+    ],
+)
+def test_a_template_that_wants_turns_in_alternation_gets_them(roles, expected):
+    strict = dialect_with(
+        "untaught",
+        "{% if messages[0].role == 'system' %}[{{ messages[0].content }}]"
+        "{% set messages = messages[1:] %}{% endif %}{% for m in messages %}"
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}"
+        "{% endif %}{{ m.role }}:{{ m.content }};{% endfor %}",
+    )
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+    assert strict.render(messages) == expected
+    assert rendered("untaught", HELLO * 2).count("user") == 2
+
+
+def test_a_schema_that_the_template_fails_on_is_shown_as_json():
+    fragile = dialect_with(
+        "harmony",
+        "<|channel|>{% for t in tools %}{{ t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ '=' + p.default }}{% endfor %}"
+        "{% endfor %}{{ raise_exception('No') if messages[0].content == 'Fail' }}",
+    )
+    tools = [Tool(n, {"properties": {"a": {"default": d}}}, n) for n, d in (("A", "x"), ("B", 1))]
+    assert fragile.render(HELLO, tools) == (
+        "<|channel|>A=xB Its arguments follow this JSON Schema: "
+        '{"properties": {"a": {"default": 1}}}'
+    )
+    with pytest.raises(InputError, match="No"):
+        fragile.render([{"role": "user", "content": "Fail"}], tools)

@@ -1,11 +1,12 @@
 """How one model converses: what its template can take, and how its replies are to be read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from json import dumps
 from typing import Any
 
-from fucina.errors import FucinaError
+from fucina.errors import FucinaError, InputError
 from fucina.llm.text.calls import (
     GRANITE,
     HARMONY,
@@ -38,6 +39,8 @@ To call one, write:
 {{"name": "its name", "arguments": {{...}}}}
 </tool_call>
 Its result comes back between <tool_response> and </tool_response>."""
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_ASKED = {"role": "user", "content": "Call it."}
 
 
 class Dialect:
@@ -72,7 +75,16 @@ class Dialect:
             messages = [*messages[:first], instructions, *messages[first:]]
         if self.form.single:
             messages = list(_one_call_each(messages, self.form is HARMONY))
-        return self._chat.render(self._with_known_roles(messages), variables, continued)
+        messages = self._with_known_roles(messages)
+        if self._alternates:
+            messages = _alternating(messages)
+        try:
+            return self._chat.render(messages, variables, continued)
+        except InputError:
+            if not (tools and self._taught):
+                raise
+        variables["tools"] = [self._showable(tool).declaration() for tool in tools]
+        return self._chat.render(messages, variables, continued)
 
     def opens_reasoning(self, prompt: Sequence[int]) -> bool:
         return self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK)
@@ -87,6 +99,14 @@ class Dialect:
         opened = self.opens_reasoning(prompt)
         return ThinkReader(answer, opened) if opened or (self.thinks and not continued) else answer
 
+    def _showable(self, tool: Tool) -> Tool:
+        """Templates that restate a schema fail on some. Those go in the description, as JSON."""
+        if self._try([_ASKED], tools=[tool.declaration()]):
+            return tool
+        schema = dumps(tool.parameters, ensure_ascii=False)
+        described = f"{tool.description} Its arguments follow this JSON Schema: {schema}"
+        return replace(tool, parameters=_NO_PARAMETERS, description=described.lstrip())
+
     def _with_known_roles(self, messages: Sequence[Message]) -> list[Message]:
         """Recast what the template has no role for, and join it to neighbours of its new role."""
         known: list[Message] = []
@@ -97,8 +117,7 @@ class Dialect:
             message = recast or message
             joins = (recast or was_recast) and known and known[-1]["role"] == message["role"]
             if joins and message["role"] in ("system", "user"):
-                content = f"{known.pop()['content']}\n\n{message['content']}"
-                message = {**message, "content": content}
+                message = _joined(known.pop(), message)
             known.append(message)
             was_recast = recast is not None
         return known
@@ -125,6 +144,10 @@ class Dialect:
     def _takes_late_system(self) -> bool:
         return self._keeps("system", "user", "assistant", "system", "user")
 
+    @cached_property
+    def _alternates(self) -> bool:
+        return self._keeps("user") and not self._keeps("user", "user")
+
     def _keeps(self, *roles: str) -> bool:
         """Some templates refuse a message that they have no place for, and some drop it."""
         probe = [{"role": role, "content": f"Message {n}."} for n, role in enumerate(roles)]
@@ -135,11 +158,10 @@ class Dialect:
         """Many forms share `<tool_call>`, so try to read what the template puts in it."""
         if form not in (HERMES, QWEN_XML):
             return True
-        tool, call = Tool("probe", {"type": "object", "properties": {}}), Call("probe", {"a": "b"})
-        asked = {"role": "user", "content": "Call it."}
+        tool, call = Tool("probe", _NO_PARAMETERS), Call("probe", {"a": "b"})
         called = {"role": "assistant", "content": "", "tool_calls": [call.in_message()]}
-        text = self._try([asked, called], tools=[tool.declaration()])
-        return call in CallReader(form, [tool]).push(text.rpartition(asked["content"])[2])
+        text = self._try([_ASKED, called], tools=[tool.declaration()])
+        return call in CallReader(form, [tool]).push(text.rpartition(_ASKED["content"])[2])
 
     def _try(self, messages: Sequence[Message], **arguments: Any) -> str:
         try:
@@ -150,6 +172,24 @@ class Dialect:
 
 def _instructs(message: Message) -> bool:
     return message["role"] in ("system", "developer")
+
+
+def _joined(first: Message, second: Message) -> Message:
+    content = "\n\n".join(filter(None, (first["content"], second["content"])))
+    return {**second, "content": content}
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Have the user speak first, and then each side in turn."""
+    turns: list[Message] = []
+    for message in messages:
+        role, last = message["role"], turns[-1]["role"] if turns else "system"
+        if role == last and role in ("user", "assistant") and not turns[-1].get("tool_calls"):
+            message = _joined(turns.pop(), message)
+        elif role == "assistant" and last == "system":
+            turns.append({"role": "user", "content": ""})
+        turns.append(message)
+    return turns
 
 
 def _one_call_each(messages: Sequence[Message], harmony: bool) -> Iterator[Message]:
