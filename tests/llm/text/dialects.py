@@ -128,6 +128,17 @@ FAMILIES = {
         f"to=functions.weather <|constrain|>json<|message|>{_ARGUMENTS}",
         [Reasoning("Look it up."), FORECAST],
     ),
+    "gemma": Family(
+        ("<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        "{{ tools | tojson }}{% for m in messages %}<|turn>{{ m.role }}\n"
+        "{% if m.thinking %}<|channel>thought\n{{ m.thinking }}<channel|>{% endif %}"
+        "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}<tool_call|>{% endfor %}{{ m.content }}<turn|>"
+        "{% endfor %}{% if add_generation_prompt %}<|turn>model\n{% endif %}",
+        '<|channel>thought\nLook it up.<channel|><|tool_call>call:weather{city:<|"|>Zürich<|"|>,'
+        "days:2}<tool_call|><|tool_call>call:clock{}<tool_call|>",
+        [Reasoning("Look it up."), FORECAST, TIME],
+    ),
     "untaught": Family(
         _CHATML_CONTROLS,
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

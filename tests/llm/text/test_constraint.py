@@ -9,6 +9,7 @@ import pytest
 
 from fucina.errors import InputError
 from fucina.llm.text import constraint as constraints
+from fucina.llm.text.calls import Tool
 from fucina.llm.text.channels import Call, Reasoning, Text
 from fucina.llm.text.constraint import Vocabulary
 from fucina.llm.text.dialect import Dialect
@@ -51,7 +52,7 @@ def wander(tokenizer, demands, seed):
     """Return the events of a reply of random tokens, which now and then tries to close a part."""
     constraint, reader = constrain(tokenizer, demands)
     random, ids, plan = np.random.default_rng(seed), [], []
-    closers = ["</think>", "\n</parameter>\n", '"', "<|end|>", "}", "]"]
+    closers = ["</think>", "\n</parameter>\n", '"', "<|end|>", "}", "]", '<|"|>', "<channel|>"]
     while not constraint.complete:
         choices = allowed(constraint)
         assert choices.max() < tokenizer.vocabulary_size
@@ -100,6 +101,26 @@ def test_whatever_is_allowed_reads_as_a_valid_call(name):
         for call in calls:
             tool = {tool.name: tool for tool in TOOLS}[call.name]
             jsonschema.validate(call.arguments, tool.parameters)
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma"])
+def test_a_strict_tool_binds_its_strings_where_they_are_not_written_as_json(name):
+    properties = {
+        "a": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "b:c": {"type": "string", "maxLength": 1},
+        "d": {"anyOf": [{"type": "string", "enum": ["1"]}, {"type": "null"}]},
+        "e": {"enum": ["x", 1, None]},
+        "f": {"type": "string", "const": "true"},
+        "g": {"type": "string", "enum": ["x", "x y"]},
+    }
+    schema = {"properties": properties, "required": ["d", "f"], "additionalProperties": False}
+    demands = Demands(tools=[Tool("f", schema, strict=True)], must_call=True, parallel=False)
+    seen = set()
+    for seed in range(12):
+        (call,) = wander(FAMILIES[name].tokenizer, demands, seed)
+        jsonschema.validate(call.arguments, schema)
+        seen |= call.arguments.keys()
+    assert seen == properties.keys()
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "sentencepiece"])

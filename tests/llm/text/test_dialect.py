@@ -14,6 +14,7 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
     *("<|channel|>", "analysis", "final", " to=functions.clock", "<|message|>", "<|end|>"),
     *('{"name": "clock", "arguments": {}}', "<function=clock>\n</function>", "{}", "[", "]", ";"),
+    *("<|channel>thought", "<channel|>", "<|tool_call>call:clock", "<tool_call|>", '<|"|>'),
     *("<", "</", "<tool", " ", "\n", "word", "é"),
 ]
 
@@ -100,6 +101,20 @@ def test_text_is_given_as_soon_as_it_can_be_no_marker():
             "</function></tool_call>",
             [Call("weather", {"city": "007\n</parameter> x", "days": [1], "new": True})],
         ),
+        (
+            "gemma",
+            "<|channel>thought\n<channel|>Wait.<|tool_call>call:a.b{at:[{x:-1.5, y z:None},true],"
+            'code:<|"|>{k:"None"}\\n\n<tool_call|><|"|>,<|"|>c:d<|"|>:<|"|><|"|>,e:"f,g:\\""}'
+            "<tool_call|>",
+            [
+                Text("Wait."),
+                Call(
+                    "a.b",
+                    {"at": [{"x": -1.5, "y z": None}, True], "c:d": "", "e": 'f,g:"'}
+                    | {"code": '{k:"None"}\\n\n<tool_call|>'},
+                ),
+            ],
+        ),
         ("llama3", '<|python_tag|>{"name": "clock"}; {"name": "clock"}', [TIME, TIME]),
         ("granite", '<|tool_call|> [{"name": "clock"}]\nAsked.', [TIME, Text("Asked.")]),
         ("granite", '<tool_call>[{"arguments": {}, "name": "clock"}]', [TIME]),
@@ -125,6 +140,7 @@ def test_replies_as_models_really_write_them(name, reply, events):
         ("hermes", "<tool_call>" + "[" * 5000 + "</tool_call>"),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": ' + "[" * 60 + "]" * 60 + "}}"),
         ("granite", "<|tool_call|>[]"),
+        ("gemma", '<|tool_call>call:weather{city:<|"|>Zür}'),
         ("llama3", '{"name": "Ada", "parameters": {}}'),
     ],
     ids=lambda value: value[:40],
@@ -181,6 +197,11 @@ def test_each_call_meets_its_result_where_a_template_takes_one_at_once(name):
     text = rendered(name, [*HELLO, calling(FORECAST, TIME), *results])
     places = [text.index(word) for word in ("clock", "Noon", "Zürich", "Rain")]
     assert places == sorted(places)
+
+
+def test_words_before_a_call_become_reasoning_where_the_template_would_put_them_after_it():
+    said = calling(TIME) | {"content": "Wait.", "reasoning_content": "Hm."}
+    assert "thought\nHm.\n\nWait.<channel|><|tool_call>" in rendered("gemma", [*HELLO, said])
 
 
 @pytest.mark.parametrize(("name", "role"), [("hermes", "system\n"), ("harmony", "user<|ch")])

@@ -6,13 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fucina.llm.text.channels import Call, Event, Text, cut, json_object, leading_json
+from fucina.llm.text.channels import Call, Event, Text, Thought, cut, json_object, leading_json
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
 )
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*\})\s*", re.DOTALL)
+_GEMMA_PIECE = re.compile(
+    r'<\|"\|>(?P<string>.*?)<\|"\|>'
+    r'|"(?:\\.|[^"\\])*"'  # A string of JSON's is passed over whole.
+    r'|(?<=[{,])(?P<key>[^][{},:"<]+)(?=:)'
+    r"|(?P<null>None)",
+    re.DOTALL,
+)
+_NARROWING = {"const", "pattern", "format", "minLength", "maxLength", "allOf", "$ref"}
+
+GEMMA_QUOTE = '<|"|>'
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,9 @@ class Form:
     """Whether its templates take only one call in a message."""
     other_openings: tuple[str, ...] = ()
     """What its models also write, in place of the opening that their templates teach."""
+    wordless: bool = False
+    """Whether only reasoning, and no other text, may come before a call."""
+    thought: Thought = Thought()  # noqa: RUF009 (it is frozen)
 
     @property
     def openings(self) -> tuple[str, ...]:
@@ -49,13 +63,22 @@ HERMES = Form("hermes", "<tool_call>", "</tool_call>")
 QWEN_XML = Form("qwen-xml", "<tool_call>", "</tool_call>")
 GRANITE = Form("granite", "<|tool_call|>", other_openings=("<tool_call>",))
 LLAMA3 = Form("llama3", "<|python_tag|>", single=True)
-HARMONY = Form("harmony", single=True)
+HARMONY = Form("harmony", single=True, wordless=True)
+GEMMA = Form(
+    "gemma",
+    "<|tool_call>",
+    "<tool_call|>",
+    wordless=True,
+    thought=Thought("<|channel>", "<channel|>", label="thought"),
+)
 
 
 def form_of(template: str) -> Form | None:
     """Return the form that a chat template teaches, if it is one of these."""
     if "<|channel|>" in template:
         return HARMONY
+    if GEMMA.opening in template:
+        return GEMMA
     if HERMES.opening in template:
         return QWEN_XML if "<function=" in template else HERMES
     if GRANITE.opening in template:
@@ -130,6 +153,8 @@ class CallReader:
     def _parse(self, body: str) -> tuple[list[Call], str]:
         if self._form is QWEN_XML and (call := _xml_call(body, self._tools)):
             return [call], ""
+        if self._form is GEMMA and (call := _gemma_call(body)):
+            return [call], ""
         return _json_calls(body)
 
 
@@ -155,22 +180,39 @@ def _json_call(value: object) -> Call:
     raise ValueError("not a call")
 
 
+def _gemma_call(body: str) -> Call | None:
+    """Its arguments are JSON, but with bare keys, and with a token on each side of a raw string."""
+
+    def as_json(piece: re.Match[str]) -> str:
+        if piece["string"] is not None:
+            return json.dumps(piece["string"])
+        if piece["key"]:
+            return json.dumps(piece["key"].strip())
+        return "null" if piece["null"] else piece[0]
+
+    if not (call := _GEMMA_CALL.fullmatch(body)):
+        return None
+    arguments = json_object(_GEMMA_PIECE.sub(as_json, call[2]))
+    return None if arguments is None else Call(call[1], arguments)
+
+
 def _xml_call(body: str, tools: Mapping[str, Tool]) -> Call | None:
     if not (function := _FUNCTION.fullmatch(body)):
         return None
     name, inside = function[1], function[2].rstrip()
-    schemas = properties_of(tools[name]) if name in tools else {}
+    tool = tools.get(name, Tool(name, {}))
     arguments, position = {}, 0
     while parameter := _PARAMETER.match(inside, position):
         key, position = parameter[1], parameter.end()
-        arguments[key] = _xml_value(parameter[2], types_of(schemas.get(key)))
+        arguments[key] = _xml_value(parameter[2], tool, key)
     return Call(name, arguments) if position == len(inside) else None
 
 
-def _xml_value(text: str, types: set[str]) -> Any:
+def _xml_value(text: str, tool: Tool, key: str) -> Any:
     """A string is written bare, so only the schema tells `1` from `"1"`."""
-    if "string" in types:
-        return None if "null" in types and text in ("null", "None") else text
+    if is_raw(tool, key):
+        nullable = "null" in _types_of(properties_of(tool)[key])
+        return None if nullable and text in ("null", "None") else text
     try:
         value, rest = leading_json(text)
     except ValueError:
@@ -183,13 +225,33 @@ def properties_of(tool: Tool) -> Mapping[str, Any]:
     return properties if isinstance(properties, Mapping) else {}
 
 
-def types_of(schema: object) -> set[str]:
+def is_raw(tool: Tool, key: str) -> bool:
+    """Tell whether an argument is written as raw text, in the forms that have such.
+
+    Raw text can be held only to a list of words. So a strict tool's narrower strings are JSON.
+    """
+    schema = properties_of(tool).get(key)
+    if not isinstance(schema, Mapping) or "string" not in _types_of(schema):
+        return False
+    words = schema.get("enum", [])
+    all_text = isinstance(words, list) and all(isinstance(word, str) for word in words)
+    return not tool.strict or (all_text and not _is_narrowed(schema))
+
+
+def _is_narrowed(schema: Mapping[str, Any]) -> bool:
+    inner = _alternatives(schema)
+    return bool(_NARROWING & schema.keys()) or any("enum" in s or _is_narrowed(s) for s in inner)
+
+
+def _alternatives(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    listed = schema.get("anyOf") or schema.get("oneOf")
+    return [each for each in listed if isinstance(each, Mapping)] if type(listed) is list else []
+
+
+def _types_of(schema: Mapping[str, Any]) -> set[str]:
     """Return the JSON types that a schema names, itself or in its alternatives."""
-    if not isinstance(schema, Mapping):
-        return set()
     named = schema.get("type")
     types = {str(name) for name in (named if isinstance(named, list) else [named]) if name}
     if isinstance(words := schema.get("enum"), list) and any(isinstance(w, str) for w in words):
         types.add("string")
-    alternatives = schema.get("anyOf") or schema.get("oneOf")
-    return types.union(*map(types_of, alternatives if isinstance(alternatives, list) else ()))
+    return types.union(*map(_types_of, _alternatives(schema)))

@@ -7,11 +7,22 @@ from collections.abc import Iterable, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-THINK, END_THINK = "<think>", "</think>"
-
 _MAX_NESTING = 48  # A call must fit in a later message, inside that one's limit.
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The marks around a model's reasoning. A `label` follows the opening one."""
+
+    opening: str = "<think>"
+    closing: str = "</think>"
+    label: str = ""
+
+    @property
+    def head(self) -> str:
+        return self.opening + self.label
 
 
 @dataclass(slots=True)
@@ -60,13 +71,13 @@ class PlainReader:
 
 
 class ThinkReader:
-    """Reads a `<think>` block at the start of a reply, and hands the rest to `answer`.
+    """Reads a block of reasoning at the start of a reply, and hands the rest to `answer`.
 
     `opened` says that the prompt has begun the block. White space beside the tags is dropped.
     """
 
-    def __init__(self, answer: Reader, opened: bool) -> None:
-        self._answer, self._held = answer, ""
+    def __init__(self, answer: Reader, marks: Thought, opened: bool) -> None:
+        self._answer, self._marks, self._held = answer, marks, ""
         self._state = "reasoning" if opened else "start"
         self._trimming = opened
 
@@ -75,9 +86,10 @@ class ThinkReader:
             return self._answer.push(text)
         text, self._held = self._held + text, ""
         if self._state == "start":
-            if (head := text.lstrip()).startswith(THINK):
-                self._state, self._trimming, text = "reasoning", True, head[len(THINK) :]
-            elif THINK.startswith(head):
+            start, head = text.lstrip(), self._marks.head
+            if start.startswith(head):
+                self._state, self._trimming, text = "reasoning", True, start[len(head) :]
+            elif head.startswith(start):
                 self._held = text
                 return []
             else:
@@ -87,7 +99,7 @@ class ThinkReader:
             self._trimming = not text
         if self._state == "answer":
             return self._answer.push(text)
-        thought, marker, rest = cut(text, (END_THINK,), trim=True)
+        thought, marker, rest = cut(text, (self._marks.closing,), trim=True)
         events: list[Event] = [Reasoning(thought)] if thought else []
         if not marker:
             self._held = rest

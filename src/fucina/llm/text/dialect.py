@@ -8,6 +8,7 @@ from typing import Any
 
 from fucina.errors import FucinaError, InputError
 from fucina.llm.text.calls import (
+    GEMMA,
     GRANITE,
     HARMONY,
     HERMES,
@@ -19,8 +20,6 @@ from fucina.llm.text.calls import (
     write_calls,
 )
 from fucina.llm.text.channels import (
-    END_THINK,
-    THINK,
     Call,
     HarmonyReader,
     PlainReader,
@@ -51,7 +50,7 @@ class Dialect:
         self._taught = form is not None and self._writes(form)
         self.form = form if form and self._taught else HERMES
         """A model whose template teaches no form that we can read is told to use this one."""
-        self.thinks = THINK in source or END_THINK in source
+        self.thinks = self.form.thought.opening in source or self.form.thought.closing in source
 
     def render(
         self,
@@ -73,8 +72,10 @@ class Dialect:
             instructions = {"role": "system", "content": _TOOL_INSTRUCTIONS.format(tools=listed)}
             first = next((i for i, m in enumerate(messages) if not _instructs(m)), len(messages))
             messages = [*messages[:first], instructions, *messages[first:]]
+        if self.form.wordless:
+            messages = [_wordless(m) if m.get("tool_calls") else m for m in messages]
         if self.form.single:
-            messages = list(_one_call_each(messages, self.form is HARMONY))
+            messages = list(_one_call_each(messages))
         messages = self._with_known_roles(messages)
         if self._alternates:
             messages = _alternating(messages)
@@ -87,7 +88,7 @@ class Dialect:
         return self._chat.render(messages, variables, continued)
 
     def opens_reasoning(self, prompt: Sequence[int]) -> bool:
-        return self._tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK)
+        return self._tokenizer.decode(prompt[-16:]).rstrip().endswith(self.form.thought.head)
 
     def reader(
         self, prompt: Sequence[int], tools: Sequence[Tool] = (), continued: bool = False
@@ -97,7 +98,9 @@ class Dialect:
             return HarmonyReader(continued)
         answer = CallReader(self.form, tools) if tools else PlainReader()
         opened = self.opens_reasoning(prompt)
-        return ThinkReader(answer, opened) if opened or (self.thinks and not continued) else answer
+        if opened or (self.thinks and not continued):
+            return ThinkReader(answer, self.form.thought, opened)
+        return answer
 
     def _showable(self, tool: Tool) -> Tool:
         """Templates that restate a schema fail on some. Those go in the description, as JSON."""
@@ -156,7 +159,7 @@ class Dialect:
 
     def _writes(self, form: Form) -> bool:
         """Many forms share `<tool_call>`, so try to read what the template puts in it."""
-        if form not in (HERMES, QWEN_XML):
+        if form not in (HERMES, QWEN_XML, GEMMA):
             return True
         tool, call = Tool("probe", _NO_PARAMETERS), Call("probe", {"a": "b"})
         called = {"role": "assistant", "content": "", "tool_calls": [call.in_message()]}
@@ -192,7 +195,13 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def _one_call_each(messages: Sequence[Message], harmony: bool) -> Iterator[Message]:
+def _wordless(message: Message) -> Message:
+    """Make what was said before a call a part of its reasoning."""
+    thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    return {**message, "reasoning_content": thought or None, "content": ""}
+
+
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
     """Give each call a message of its own, just before its result."""
     waiting: list[Message] = []
     for message in messages:
@@ -206,9 +215,6 @@ def _one_call_each(messages: Sequence[Message], harmony: bool) -> Iterator[Messa
         if not (calls := message.get("tool_calls")):
             yield message
             continue
-        if harmony and message.get("reasoning_content") and message["content"]:
-            thought = f"{message['reasoning_content']}\n\n{message['content']}"
-            message = {**message, "reasoning_content": thought, "content": ""}  # It takes only one.
         waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
         waiting[0] = {**message, "tool_calls": calls[:1]}
     yield from waiting

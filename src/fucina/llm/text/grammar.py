@@ -1,22 +1,24 @@
 """Write the grammar, in llguidance's Lark, of a reply that must be JSON or must call a tool."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fucina.errors import InputError
 from fucina.llm.text.calls import (
+    GEMMA,
+    GEMMA_QUOTE,
     GRANITE,
     HARMONY,
     LLAMA3,
     QWEN_XML,
     Form,
     Tool,
+    is_raw,
     properties_of,
-    types_of,
 )
-from fucina.llm.text.channels import END_THINK, THINK
 
 MAX_REFERENCE_DEPTH = 2000
 
@@ -51,8 +53,12 @@ class Grammar:
         """Reasoning is left free, if the model `thinks` or the prompt has `opened` a block."""
         start = self._harmony() if self._form is HARMONY else f"({self._answer()})"
         if opened or thinks:
-            reasoning = f"{self._through(END_THINK)} GAP?"
-            start = (reasoning if opened else f"({self._mark(THINK)} {reasoning})?") + f" {start}"
+            marks = self._form.thought
+            reasoning = f"{self._through(marks.closing)} GAP?"
+            if not opened:
+                label = _quoted(marks.label) if marks.label else ""
+                reasoning = f"({self._mark(marks.opening)} {label} {reasoning})?"
+            start = f"{reasoning} {start}"
         return "\n".join([*_PREAMBLE, f"start: {start}", *self._rules])
 
     def _answer(self) -> str:
@@ -70,8 +76,9 @@ class Grammar:
             calls = f"{self._mark(opening)}? {one}"
             return calls if demands.must_call else f"{text} | {calls}"
         else:
-            calls = f'"\\n" {one} "\\n" {self._mark(form.closing)}'
-            calls += f' ("\\n" {self._mark(opening)} {calls})*' if demands.parallel else ""
+            gap = "" if form is GEMMA else _quoted("\n")
+            calls = f"{gap} {one} {gap} {self._mark(form.closing)}"
+            calls += f" ({gap} {self._mark(opening)} {calls})*" if demands.parallel else ""
         if demands.must_call:
             return f"{self._mark(opening)} {calls}"
         lead = self._through if demands.schema is None else self._mark
@@ -93,27 +100,53 @@ class Grammar:
 
     def _call(self, tool: Tool) -> str:
         if self._form is QWEN_XML:
-            parameters = " ".join(self._parameter(tool, key) for key in properties_of(tool))
-            head = _quoted(f"<function={tool.name}>\n")
-            return f'{head} {parameters} "</function>"'
+            return self._xml_call(tool)
+        if self._form is GEMMA:
+            return self._gemma_call(tool)
         field = "parameters" if self._form is LLAMA3 else "arguments"
         head = _quoted(f'{{"name": {_quoted(tool.name)}, "{field}": ')
         return f'{head} {self._arguments(tool)} "}}"'
 
-    def _parameter(self, tool: Tool, key: str) -> str:
-        schema, closing = properties_of(tool)[key], "\n</parameter>\n"
-        if "string" not in types_of(schema):
-            shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
-            whole = shared | schema if isinstance(schema, dict) else {}
-            value = f"{self._json(whole, tool.strict)} {_quoted(closing)}"
-        elif isinstance(words := schema.get("enum"), list) and words:
-            value = f"({' | '.join(_quoted(f'{word}{closing}') for word in words)})"
-        else:
-            value = self._through(closing)
-        required = tool.parameters.get("required")
-        optional = "" if isinstance(required, list) and key in required else "?"
-        head = _quoted(f"<parameter={key}>\n")
-        return f"({head} {value}){optional}"
+    def _xml_call(self, tool: Tool) -> str:
+        parts, closing = [_quoted(f"<function={tool.name}>\n")], "\n</parameter>\n"
+        for key in properties_of(tool):
+            if is_raw(tool, key):
+                value = self._raw(tool, key, closing)
+            else:
+                value = f"{self._value(tool, key)} {_quoted(closing)}"
+            head = _quoted(f"<parameter={key}>\n")
+            parts.append(f"({head} {value}){'' if _is_required(tool, key) else '?'}")
+        return " ".join([*parts, _quoted("</function>")])
+
+    def _gemma_call(self, tool: Tool) -> str:
+        """Arguments come in the order of their names. Rules are built from the last one back."""
+        listed, rest = "", ""  # The arguments from here on: with no comma before them, and with.
+        for key in sorted(properties_of(tool), key=str.lower, reverse=True):
+            if is_raw(tool, key):
+                value = f"{self._mark(GEMMA_QUOTE)} {self._raw(tool, key, GEMMA_QUOTE)}"
+            else:
+                value = self._value(tool, key)
+            name = key if re.fullmatch(r"[\w.-]+", key) else _quoted(key)
+            one = self._rule(f"{_quoted(f'{name}:')} {value}")
+            if _is_required(tool, key):
+                listed, rest = self._rule(f"{one} {rest}"), self._rule(f'"," {one} {rest}')
+            else:
+                listed = self._rule(f"{one} {rest} | {listed}" if listed else f"{one}?")
+                rest = self._rule(f'("," {one})? {rest}')
+        return f'{_quoted(f"call:{tool.name}{{")} {listed} "}}"'
+
+    def _raw(self, tool: Tool, key: str, closing: str) -> str:
+        """An argument as raw text, up to and with `closing`."""
+        words = properties_of(tool)[key].get("enum")
+        if not (words and isinstance(words, list)):
+            return self._through(closing)
+        return f"({' | '.join(_quoted(str(word)) for word in words)}) {self._mark(closing)}"
+
+    def _value(self, tool: Tool, key: str) -> str:
+        """An argument as JSON."""
+        schema = properties_of(tool)[key]
+        shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
+        return self._json(shared | schema if isinstance(schema, dict) else {}, tool.strict)
 
     def _arguments(self, tool: Tool) -> str:
         return self._json({"type": "object", **tool.parameters}, tool.strict)
@@ -137,6 +170,11 @@ class Grammar:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _is_required(tool: Tool, key: str) -> bool:
+    required = tool.parameters.get("required")
+    return isinstance(required, list) and key in required
 
 
 def _check_references(schema: Mapping[str, Any]) -> None:
