@@ -149,6 +149,13 @@ def test_unsupported_checkpoint_tensors(models, tmp_path, name, tensor, message)
         open_source(locate(folder))
 
 
+def test_qwen35_as_mlx_saves_it_is_not_misread(models, tmp_path):
+    folder = shutil.copytree(models / "qwen35", tmp_path / "model")
+    edit_weights(folder, {"model.layers.0.linear_attn.conv1d.weight": torch.ones(160, 4, 1)})
+    with pytest.raises(UnsupportedError, match=r"conv1d.weight' .* \[160, 4, 1\], as MLX"):
+        open_source(locate(folder))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_tensor_is_lost_or_missed_unnoticed(models, kind):
     config = json.loads((models / kind / "config.json").read_text())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fucina.device.buffer import Array
+from fucina.errors import UnsupportedError
 from fucina.llm.compiler.builder import GraphBuilder
 from fucina.llm.compiler.graph import DeltaHeads, Node
 from fucina.llm.families import blocks, rope
@@ -19,7 +20,7 @@ from fucina.llm.families.config import (
 )
 from fucina.llm.families.family import Converted, Family, Tensors
 from fucina.llm.families.fields import MAX_BLOCKS, Fields
-from fucina.llm.families.tensors import Target, Transform, mapped, reordered, stack_experts
+from fucina.llm.families.tensors import Target, Tensor, Transform, mapped, reordered, stack_experts
 
 _EXPERT_NAMES: dict[str, Target] = {
     **expert_names("layers.N.mlp.gate", "layers.N.mlp.experts"),
@@ -32,6 +33,16 @@ _PERIOD = 4
 _MAX_HEADS, _MAX_SIZE, _MAX_TAPS = 1024, 1024, 16
 
 
+def _flat_filters(tensor: Tensor) -> Tensor:
+    """Their shape is the one sign of MLX's checkpoints, whose norms would be read wrongly."""
+    if len(tensor.shape) == 3 and tensor.shape[1] > 1:
+        raise UnsupportedError(
+            f"The tensor {tensor.origin!r} has the shape {list(tensor.shape)}, as MLX saves it, "
+            "which changes other weights too. Use the model's original checkpoint, or a GGUF file."
+        )
+    return mapped(lambda weight: weight.reshape(len(weight), -1))(tensor)
+
+
 def _delta_names(heads: DeltaHeads) -> dict[str, Target]:
     """A checkpoint keeps a key head's value heads together; GGUF deals them out in turn."""
     order = np.arange(heads.values).reshape(heads.keys, -1).T.ravel()
@@ -42,7 +53,7 @@ def _delta_names(heads: DeltaHeads) -> dict[str, Target]:
     def then(earlier: Transform, later: Transform) -> Transform:
         return lambda tensor: later(earlier(tensor))
 
-    filters = then(mapped(lambda weight: weight.reshape(len(weight), -1)), reordered(channels))
+    filters = then(_flat_filters, reordered(channels))
     rates = then(mapped(lambda logarithm: -np.exp(logarithm)), reordered(order, axis=-1))
     return {
         "layers.N.linear_attn.in_proj_qkv": {"blk.N.attn_qkv": reordered(channels)},
