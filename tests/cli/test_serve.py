@@ -35,12 +35,14 @@ def test_registered_models_a_template_idleness_and_sigterm(artifact, tmp_path, m
     own_home(monkeypatch, tmp_path / "home")
     for name in ("anvil", "tongs"):
         registry.register(name, registry.Entry(str(artifact)))
+    registry.register("absent", registry.Entry(str(tmp_path / "moved.gguf")))
     template = tmp_path / "chat.jinja"
     template.write_bytes("{% if messages %}\r\n{{ word }}{% endif %}\r\n".encode("utf-8-sig"))
     flags = ("--chat-template", template, "--chat-template-kwargs", '{"word": "Hello world"}')
     with command(*flags, "--max-tokens", 2, log=tmp_path / "log") as server:
         listed = [(model.id, model.context_length) for model in server.openai.models.list()]
         assert listed == [("anvil", CONTEXT), ("tongs", CONTEXT)]
+        assert "absent is not served." in server.log.read_text()
         request = {"model": "tongs", "messages": HELLO, "ignore_eos": True}
         usage = server.http.post(CHAT, json=request).json()["usage"]
         expected = len(fucina.load_tokenizer(artifact).encode("Hello world"))

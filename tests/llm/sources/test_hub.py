@@ -16,6 +16,7 @@ import huggingface_hub
 import pytest
 
 import fucina
+from fucina.cli.chat import chat_command
 from fucina.errors import CapacityError, FormatError, InputError, StorageError, UnsupportedError
 from fucina.llm.artifact import (
     compile_artifact,
@@ -25,6 +26,8 @@ from fucina.llm.artifact import (
     verify_artifact,
 )
 from fucina.llm.gguf import reader
+from fucina.llm.runtime.loading import LoadSettings
+from fucina.llm.server.catalogue import catalogue
 from fucina.llm.sources import at_revision, hub_gguf, load_tokenizer
 from tests.llm.checkpoints import edit_json, tiny_checkpoint
 from tests.llm.ggufs import rewrite, split
@@ -130,6 +133,8 @@ def test_a_hub_id_gives_the_bytes_of_its_folder_and_a_warm_start_calls_no_hub(
     assert weights_among(hub.downloaded) == {file.name for file in hub.folder.glob("*.safetensors")}
     hub.requests = 0
     assert open_artifact(MODEL).path.read_bytes() == expected
+    served = catalogue([MODEL, str(tmp_path / "local.gguf")], LoadSettings("cpu"), None).served
+    assert served[MODEL].context == 256
     assert hub.requests == 0
 
 
@@ -146,6 +151,17 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, change):
     edit_json(hub.folder / "config.json", **change)
     with pytest.raises(UnsupportedError, match=MODEL):
         open_artifact(MODEL)
+    assert not weights_among(hub.downloaded)
+
+
+def test_what_cannot_chat_or_take_text_is_known_before_its_weights(hub, caplog):
+    (hub.folder / "chat_template.jinja").unlink()
+    with pytest.raises(UnsupportedError, match="cannot chat"):
+        chat_command(MODEL)
+    shutil.copytree(hub.folder, hub.older, ignore=shutil.ignore_patterns("tokenizer.json"))
+    with pytest.raises(UnsupportedError, match="has no tokenizer"):
+        chat_command(MODEL, revision="v1")
+    assert "will take token ids only" in caplog.text
     assert not weights_among(hub.downloaded)
 
 
@@ -238,6 +254,10 @@ def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, monkeypatch):
     rewrite(ggufs["Q8_0"], hub.folder / "odd.Q6_K.gguf", {"general.architecture": "mamba"})
     with pytest.raises(UnsupportedError, match="mamba"):
         open_artifact(f"{MODEL}:Q6_K")
+    words = {"tokenizer.ggml.pre": "runes"}
+    rewrite(ggufs["Q8_0"], hub.folder / "odd.Q5_K.gguf", words, keep=lambda k: "fucina" not in k)
+    with pytest.raises(UnsupportedError, match="pre-tokenizer 'runes'"):
+        open_artifact(f"{MODEL}:Q5_K")
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
     with pytest.raises(CapacityError, match="its disk has"):
         open_artifact(f"{MODEL}:Q8_0")

@@ -49,7 +49,7 @@ def chat_command(
     """
     from contextlib import closing
 
-    from fucina.cli.chat.dialogue import Dialogue
+    from fucina.cli.chat.dialogue import Dialogue, require_template
     from fucina.cli.chat.terminal import open_terminal
     from fucina.llm.runtime.loading import LoadSettings, open_runtime
     from fucina.llm.runtime.requests import Options
@@ -79,5 +79,6 @@ def chat_command(
         draft=draft,
         lookup=lookup,
     )
-    with closing(open_runtime(at_revision(model, revision), settings)) as runtime:
+    require_template(source := at_revision(model, revision))
+    with closing(open_runtime(source, settings)) as runtime:
         Dialogue(runtime, name, open_terminal()).run(system, options)

@@ -9,12 +9,15 @@ from fucina.cli.chat.terminal import Terminal
 from fucina.cli.output import columns
 from fucina.cli.replies import describe_speed
 from fucina.errors import DeviceError, FucinaError, InputError, UnsupportedError, format_bytes
+from fucina.llm.artifact.peek import peek
 from fucina.llm.runtime.generation import Generation
 from fucina.llm.runtime.requests import Options
 from fucina.llm.runtime.runtime import Runtime
 from fucina.llm.runtime.sessions.conversation import Conversation
 from fucina.llm.runtime.sessions.session import Session, Turn
 from fucina.llm.runtime.sessions.store import SessionStore
+from fucina.llm.sources import SourceName
+from fucina.llm.text import Tokenizer, keys
 from fucina.llm.text.channels import Text
 from fucina.progress import log
 
@@ -36,11 +39,6 @@ class Dialogue:
     """A session with a name is saved at each change, and with its keys and values at the end."""
 
     def __init__(self, runtime: Runtime, name: str | None, terminal: Terminal) -> None:
-        if not runtime.tokenizer.has_chat_template:
-            raise UnsupportedError(
-                "The model has no chat template, so it cannot chat. Use its instruct version, or "
-                "continue text with `fucina run`."
-            )
         self._runtime, self._terminal = runtime, terminal
         self._store = store = SessionStore(runtime)
         self._named = name is not None
@@ -158,6 +156,17 @@ class Dialogue:
 
     def _help(self, _: str) -> str:
         return "\n".join(columns(_HELP))
+
+
+def require_template(model: SourceName) -> None:
+    """Refuse a model that cannot chat, before its weights are downloaded or compiled."""
+    metadata = peek(model).metadata
+    if not metadata.get(keys.CHAT_TEMPLATE):
+        Tokenizer.from_metadata(metadata)  # Where even this is missing, that is the cause.
+        raise UnsupportedError(
+            "The model has no chat template, so it cannot chat. Use its instruct version, or "
+            "continue text with `fucina run`."
+        )
 
 
 def _turns(count: int) -> str:

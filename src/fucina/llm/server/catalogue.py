@@ -7,22 +7,22 @@ from functools import partial
 from pathlib import Path
 
 from fucina.device import open_device
-from fucina.errors import InputError, StorageError
+from fucina.errors import FucinaError, InputError, StorageError
+from fucina.llm.artifact.peek import peek
 from fucina.llm.runtime.loading import LoadSettings, open_runtime
 from fucina.llm.runtime.runtime import Runtime
 from fucina.llm.server.models import Models, Served
-from fucina.llm.sources import Folder, GgufPath, locate, open_source, registry
+from fucina.llm.sources import Folder, GgufPath, locate, registry
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text.template import MAX_TEMPLATE_CHARACTERS, check
+from fucina.progress import log
 from fucina.sizes import parse_size
 
 
 def catalogue(sources: Sequence[str], settings: LoadSettings, unload_after: float | None) -> Models:
     """`settings.memory` is the budget of all the models together."""
-    if not (sources := sources or list(registry.entries())):
-        raise InputError("Name a model to serve, or register some with `fucina models`.")
     named: dict[str, str] = {}
-    for source in sources:
+    for source in sources or registry.entries():
         if (other := named.setdefault(name := _name_of(source), source)) != source:
             raise InputError(
                 f"{other} and {source} would both be served as {name!r}. Register one under "
@@ -34,13 +34,22 @@ def catalogue(sources: Sequence[str], settings: LoadSettings, unload_after: floa
         return Models([served], settings.memory, unload_after)
     several = []
     for name, source in named.items():
-        longest = open_source(locate(source)).graph.context
-        context = min(longest, settings.context or longest)
-        own = replace(settings, context=settings.context and context)
-        several.append(
-            Served(name, partial(_open, source, own, context), context, lasting_name(source))
-        )
+        try:
+            several.append(_one_of_several(name, source, settings))
+        except FucinaError as error:
+            if sources:
+                raise
+            log.warning("%s is not served. %s", name, error)
+    if not several:
+        raise InputError("Name a model to serve, or register some with `fucina models`.")
     return Models(several, _budget(settings), unload_after)
+
+
+def _one_of_several(name: str, source: str, settings: LoadSettings) -> Served:
+    longest = peek(source).graph.context
+    context = min(longest, settings.context or longest)
+    own = replace(settings, context=settings.context and context)
+    return Served(name, partial(_open, source, own, context), context, lasting_name(source))
 
 
 def _name_of(source: str) -> str:

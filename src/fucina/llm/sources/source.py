@@ -29,7 +29,7 @@ from fucina.llm.sources.location import (
     locate,
 )
 from fucina.llm.sources.shards import Shard
-from fucina.llm.text import TOKENIZER_FILES, Tokenizer, tokenizer_metadata
+from fucina.llm.text import TOKENIZER_FILES, Tokenizer, keys, tokenizer_metadata
 from fucina.progress import log
 from fucina.storage import require_disk
 
@@ -86,7 +86,10 @@ def gguf_header(location: Gguf) -> GgufFile:
 
 
 def fetch_gguf(location: Gguf, admit: Callable[[Source], None] | None = None) -> GgufFile:
-    """Return a GGUF file whose tensors can be read. Before a download, `admit` may refuse it."""
+    """Return a GGUF file whose tensors can be read.
+
+    One that is to be run comes with `admit`, which may refuse it before a download.
+    """
     if isinstance(location, GgufPath):
         return read_gguf(location.path)
     file, downloads = hub_gguf.find(location)
@@ -95,6 +98,8 @@ def fetch_gguf(location: Gguf, admit: Callable[[Source], None] | None = None) ->
     source = _gguf_source(str(location), file, downloads)
     if admit is not None:
         admit(source)
+        if keys.has_tokenizer(file.metadata):
+            Tokenizer.from_metadata(file.metadata)  # It refuses one that is not supported.
     total = sum(download.nbytes for download in downloads)
     require_disk(file.path, total)
     log.info("Downloading %s (%s).", source.name, format_bytes(total))
@@ -162,6 +167,8 @@ def _open_checkpoint(name: str, folder: Path, snapshot: "Snapshot | None") -> So
     graph = build_graph(metadata, tensors, name)
     metadata |= _sampling_defaults(folder / _GENERATION)
     metadata |= tokenizer_metadata(folder, graph.vocabulary)
+    if downloads and not keys.has_tokenizer(metadata):
+        log.warning("%s has no tokenizer.json, so it will take token ids only, and no text.", name)
     small = [file for file in SMALL_FILES if (folder / file).is_file()]
     files = {file: folder / file for file in small + shards}
     return Source(name, metadata, tensors, graph, files, downloads)

@@ -46,7 +46,7 @@ def from_metadata(metadata: Metadata) -> Backend:
     model = keys.scalar(metadata, keys.MODEL, keys.NO_TOKENIZER)
     if key := embedding_key(metadata):
         return from_json(embedded_json(metadata, key), f"The model's {key}")
-    if model in (keys.NO_TOKENIZER, "no_vocab"):
+    if not keys.has_tokenizer(metadata):
         raise UnsupportedError(
             "The model has no tokenizer, so it takes token ids only. "
             "For text, put its tokenizer.json in the checkpoint's folder."

@@ -57,6 +57,10 @@ def damaged(problem: str) -> FormatError:
     return FormatError(f"The model's tokenizer is damaged: {problem}. Convert the model again.")
 
 
+def has_tokenizer(metadata: Metadata) -> bool:
+    return scalar(metadata, MODEL, NO_TOKENIZER) not in (NO_TOKENIZER, "no_vocab")
+
+
 def scalar(metadata: Metadata, key: str, default: T) -> T:
     """Return a key's value, which must have the type of `default`."""
     value = metadata.get(key, default)
