@@ -56,7 +56,7 @@ def post(server, path, **fields):
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, "'file_search' is not supported"),
-        (RESPONSES, {"input": [{"type": "item_reference"}]}, "'item_reference' is not supported"),
+        (RESPONSES, {"input": [{"type": "computer_call"}]}, "'computer_call' is not supported"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
         (MESSAGES, {"messages": IMAGE}, "messages[0].content[0]"),
     ],
@@ -90,7 +90,7 @@ def test_only_a_served_model_can_be_named(staged, name):
     [
         (b'{"model": ', 400, "not valid JSON"),
         (b'{"temperature": NaN}', 400, "not valid JSON"),
-        (b'{"model": "\\ud800"}', 400, "not valid JSON"),
+        (b'{"model": "\\ud800"}', 400, "half of a surrogate pair"),
         (b'{"model": "\xff"}', 400, "not valid JSON"),
         (b"[]", 400, "body: Input should be an object"),
         (b"[" * (MAX_NESTING + 1) + b"]" * (MAX_NESTING + 1), 400, f"nest {MAX_NESTING} levels"),
@@ -116,6 +116,8 @@ def test_marks_of_saved_files_and_brackets_in_text_are_no_trouble(staged):
 def test_unknown_routes(staged):
     assert staged.http.get("/v1/embeddings").json()["error"]["code"] == "unknown_url"
     assert staged.http.get(CHAT).status_code == 405
+    for path in ("/chat/completions", "/v1/v1/messages"):
+        assert "base URL" in staged.http.post(path).text
 
 
 @settings(max_examples=300)

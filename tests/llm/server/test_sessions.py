@@ -8,6 +8,7 @@ import pytest
 
 from fucina.llm.runtime.sessions import files
 from fucina.llm.runtime.sessions.conversation import Conversation
+from fucina.llm.sources import registry
 from tests.homes import own_home
 from tests.llm.server.rig import HELLO, Gate, Puppet, serving, wait_until
 from tests.llm.text.dialects import FAMILIES, TOOLS
@@ -113,6 +114,13 @@ def test_a_turn_that_is_dropped_or_fails_changes_nothing(server, puppet, monkeyp
     assert files.session_path("a").read_bytes() == before
     post(server, name="b", **SAMPLED)
     assert said(server, "a") == said(server, "b")
+
+
+def test_a_session_is_found_under_another_name_of_its_model(server):
+    server.server.service.models.served["tiny"].origin = "/models/tiny.gguf"
+    registry.register("short", registry.Entry("/models/tiny.gguf"))
+    files.write_session("notes", "short", Conversation(), None)
+    assert turn(server, "notes", max_tokens=1).model == "tiny"
 
 
 def test_refusals(server, home):

@@ -168,6 +168,21 @@ def test_a_coding_agents_tools_come_back_under_its_own_names(staged):
         staged.openai.responses.create(**request, input="More", previous_response_id=response.id)
 
 
+def test_a_reference_stands_for_an_item_of_an_earlier_response(staged):
+    puppet, create = staged.puppets["hermes"], staged.openai.responses.create
+    puppet.say(f"<think>Hm.</think>Wait.\n{FAMILIES['untaught'].reply}")
+    output = create(model="hermes", input=HELLO, tools=FLAT).output
+    done = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "Wet"}
+    prompts = []
+    for items in (output, [{"type": "item_reference", "id": item.id} for item in output]):
+        create(model="hermes", input=[*HELLO, *items, done], max_output_tokens=0)
+        prompts += puppet.prompts
+    assert prompts[0] == prompts[1]
+    assert f"Wait.{FAMILIES['untaught'].reply}" in prompts[1]
+    with pytest.raises(openai.NotFoundError, match=r"input\[0\]: That item is not kept"):
+        create(model="hermes", input=[{"type": "item_reference", "id": "msg_0"}])
+
+
 def test_tool_choice(staged):
     puppet, family = staged.puppets["granite"], FAMILIES["granite"]
 

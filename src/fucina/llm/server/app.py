@@ -18,8 +18,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fucina.errors import FucinaError, InputError, QueueFullError
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.server.guards import Access, guarded
+from fucina.llm.server.kept import Kept
 from fucina.llm.server.routes import chat, completions, messages, monitor, responses, sessions
-from fucina.llm.server.routes.response_requests import Kept
 from fucina.llm.server.service import Service, service_of
 from fucina.progress import log
 
@@ -57,8 +57,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         error = ApiError(400, "The body was cut off.")
     elif isinstance(error, HTTPException):
-        route = f"{request.method} {request.scope['path'][:200]}"
-        error = ApiError(error.status_code, f"There is no route {route}.", "unknown_url")
+        path = request.scope["path"][:200]
+        message = f"There is no route {request.method} {path}."
+        if error.status_code == 404 and path.count("/v1") != 1:
+            message += " The base URL of OpenAI's clients ends in /v1, and Anthropic's does not."
+        error = ApiError(error.status_code, message, "unknown_url")
     refusal = api_error(error)
     service_of(request).metrics.refusals.labels(refusal.status).inc()
     return refusal.response(request.scope)

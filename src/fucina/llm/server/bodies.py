@@ -124,7 +124,9 @@ def parse(content: bytes, kind: type[B]) -> B:
     try:
         value = from_json(content, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
+        cause = " A string holds half of a surrogate pair." * ("hex escape" in str(error))
+        message = f"The body is not valid JSON: {error}.{cause}"
+        raise ApiError(400, message, "invalid_json") from None
     return validated(value, kind, "")
 
 

@@ -47,6 +47,11 @@ def find(name: object) -> Entry | None:
     return entries().get(name) if isinstance(name, str) and _NAME.fullmatch(name) else None
 
 
+def source_of(name: str) -> str:
+    """Return what a name is registered for, or else the name itself."""
+    return entry.source if (entry := find(name)) else name
+
+
 def require(name: str) -> Entry:
     if (entry := find(name)) is None:
         known = f"The names are {', '.join(names)}." if (names := entries()) else "There are none."

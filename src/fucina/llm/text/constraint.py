@@ -94,5 +94,6 @@ def _next_mask(matcher: LLMatcher) -> NDArray[np.uint32]:
     mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
     if matcher.is_error():
         reason = matcher.get_error().strip().splitlines()[0][:300]
+        reason = reason.rpartition("JSON schema: ")[2]  # Before that is a place in our grammar.
         raise InputError(f"The schema can't be enforced: {reason}")
     return mask

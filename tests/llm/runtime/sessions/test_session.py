@@ -116,7 +116,7 @@ def test_what_a_caller_holds_is_not_the_sessions_own(load):
         (lambda s: s.send([]), "takes text or a list of messages"),
         (lambda s: s.send([1, 2]), r"messages\[0\] must be"),
         (lambda s: s.send([{"role": "user", "content": b"x"}]), "not a JSON value"),
-        (lambda s: s.send("\ud800"), "surrogates"),
+        (lambda s: s.send("\ud800"), "not Unicode text. Give it as UTF-8"),
         (lambda s: s.send("Hi", temprature=1), "no option named"),
         (lambda s: s.configure(system=5), "is text"),
         (lambda s: s.configure(top_p=2), "top_p"),

@@ -93,5 +93,9 @@ def plain_copy(value: Any, what: str) -> Any:
     try:
         text = json.dumps(value, default=plain, allow_nan=False, ensure_ascii=False)
         return json.loads(text.encode())  # Encoding refuses a lone surrogate.
+    except UnicodeEncodeError:
+        raise InputError(
+            f"A session cannot hold {what}: it is not Unicode text. Give it as UTF-8."
+        ) from None
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A session cannot hold {what}: {error}.") from None

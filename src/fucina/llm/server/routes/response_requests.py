@@ -1,10 +1,8 @@
 """What a request to OpenAI's /v1/responses means."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from threading import Lock
 from typing import Any, Literal
 
 from pydantic import Field
@@ -20,13 +18,11 @@ from fucina.llm.server.conversation import (
     earlier_call,
     text_of,
 )
-from fucina.llm.server.errors import ApiError, invalid, to_json, unsupported
+from fucina.llm.server.errors import invalid, unsupported
+from fucina.llm.server.kept import Kept
 from fucina.llm.server.routes.openai import tool_choice
 from fucina.llm.text.calls import Tool
 from fucina.llm.text.dialect import Message
-
-MAX_KEPT_RESPONSES = 256
-MAX_KEPT_BYTES = 32 * 2**20
 
 # Codex offers OpenAI's own search with every request, so it is left out rather than refused.
 _LEFT_OUT = ("web_search", "web_search_preview")
@@ -36,32 +32,6 @@ _ONE_STRING = {
     "required": ["input"],
     "additionalProperties": False,
 }
-
-
-class Kept:
-    """The latest conversations, in memory, for `previous_response_id`. Threads may share it."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[str, tuple[list[Message], int]] = OrderedDict()
-        self._bytes, self._lock = 0, Lock()
-
-    def add(self, response_id: str, messages: list[Message]) -> None:
-        size = len(to_json(messages))
-        with self._lock:
-            self._entries[response_id] = messages, size
-            self._bytes += size
-            while len(self._entries) > MAX_KEPT_RESPONSES or self._bytes > MAX_KEPT_BYTES:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
-
-    def messages(self, response_id: str | None) -> list[Message]:
-        if response_id is None:
-            return []
-        with self._lock:
-            entry = self._entries.get(response_id)
-        if entry is None:
-            message = "That response is not kept, or no longer. Send the conversation as input."
-            raise ApiError(400, message, "previous_response_not_found", "previous_response_id")
-        return [dict(message) for message in entry[0]]
 
 
 @dataclass(frozen=True)
@@ -108,6 +78,10 @@ class _Output(Body):
     output: Any
 
 
+class _Reference(Body):
+    id: str
+
+
 class _Thought(Body):
     content: list[dict[str, Any]] = Field(default_factory=list)
 
@@ -146,13 +120,14 @@ class ResponseRequest(Conversing):
 
     def history(self, kept: Kept) -> list[Message]:
         """Return the conversation without the instructions, which no later request inherits."""
-        messages = kept.messages(self.previous_response_id)
+        previous = self.previous_response_id
+        messages = [] if previous is None else kept.conversation(previous)
         items = (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
         if not isinstance(items, list):
             raise invalid("input", "It must be a string or a list of items.")
-        add_items(messages, items)
+        add_items(messages, [_resolved(item, kept, f"input[{n}]") for n, item in enumerate(items)])
         return messages
 
     def conversation(self, history: list[Message]) -> Conversation:
@@ -198,6 +173,12 @@ def _offered(tools: list[dict[str, Any]], where: str, namespace: str | None) -> 
 
 def _flat(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
+
+
+def _resolved(item: object, kept: Kept, where: str) -> object:
+    if isinstance(item, dict) and item.get("type") == "item_reference":
+        return kept.item(validated(item, _Reference, where).id, where)
+    return item
 
 
 def add_items(messages: list[Message], items: Sequence[Any]) -> None:

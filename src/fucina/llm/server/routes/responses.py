@@ -12,8 +12,9 @@ from fucina.errors import ContextError
 from fucina.llm.server.answers import STREAM_TYPE, Answer, Writer, event
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.server.jobs import Choice, Job, new_id
+from fucina.llm.server.kept import Kept
 from fucina.llm.server.routes.openai import scored_tokens
-from fucina.llm.server.routes.response_requests import Kept, ResponseRequest, add_items
+from fucina.llm.server.routes.response_requests import ResponseRequest, add_items
 from fucina.llm.server.service import service_of
 from fucina.llm.text.channels import Call, Event, Reasoning
 from fucina.llm.text.dialect import Message
@@ -44,7 +45,7 @@ async def responses(request: Request) -> Response:
 
 def _keep(kept: Kept, history: list[Message], response: dict[str, Any]) -> None:
     add_items(history, response["output"])
-    kept.add(response["id"], history)
+    kept.add(response, history)
 
 
 class _Events:

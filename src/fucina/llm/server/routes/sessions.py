@@ -21,6 +21,7 @@ from fucina.llm.server.jobs import Choice, Job, new_id
 from fucina.llm.server.resident import Resident
 from fucina.llm.server.routes.chat import ChatRequest, ChatWriter, api_message
 from fucina.llm.server.service import Service, service_of
+from fucina.llm.sources import registry
 from fucina.llm.text.dialect import Message
 
 router = APIRouter(prefix="/v1/sessions")
@@ -216,9 +217,10 @@ async def _show(service: Service, name: str) -> Response:
 def _saved(service: Service, name: str) -> tuple[str, files.Saved]:
     """Return the served name of a session's model, and the session. No others can be reached."""
     if saved := files.read_session(name):
-        for served in service.models.served.values():
-            if served.origin == saved.model:
-                return served.name, saved
+        for naming in (str, registry.source_of):  # One model may have several names.
+            for served in service.models.served.values():
+                if naming(served.origin) == naming(saved.model):
+                    return served.name, saved
     raise ApiError(404, f"No served model has a session named {name!r}.", "session_not_found")
 
 
