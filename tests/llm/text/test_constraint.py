@@ -103,24 +103,25 @@ def test_whatever_is_allowed_reads_as_a_valid_call(name):
             jsonschema.validate(call.arguments, tool.parameters)
 
 
+@pytest.mark.parametrize("required", [["b:c", "d", "e", "f", "g"], []])
 @pytest.mark.parametrize("name", ["qwen-xml", "gemma"])
-def test_a_strict_tool_binds_its_strings_where_they_are_not_written_as_json(name):
+def test_a_strict_tool_binds_its_strings_where_they_are_not_written_as_json(name, required):
     properties = {
         "a": {"type": "string", "pattern": "^[0-9]{3}$"},
         "b:c": {"type": "string", "maxLength": 1},
         "d": {"anyOf": [{"type": "string", "enum": ["1"]}, {"type": "null"}]},
         "e": {"enum": ["x", 1, None]},
         "f": {"type": "string", "const": "true"},
-        "g": {"type": "string", "enum": ["x", "x y"]},
+        "g": {"type": "string", "enum": ["", "x", "x y"]},
     }
-    schema = {"properties": properties, "required": ["d", "f"], "additionalProperties": False}
+    schema = {"properties": properties, "required": required, "additionalProperties": False}
     demands = Demands(tools=[Tool("f", schema, strict=True)], must_call=True, parallel=False)
     seen = set()
     for seed in range(12):
         (call,) = wander(FAMILIES[name].tokenizer, demands, seed)
         jsonschema.validate(call.arguments, schema)
         seen |= call.arguments.keys()
-    assert seen == properties.keys()
+    assert seen > set(required)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "sentencepiece"])

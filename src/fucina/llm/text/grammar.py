@@ -115,25 +115,32 @@ class Grammar:
             else:
                 value = f"{self._value(tool, key)} {_quoted(closing)}"
             head = _quoted(f"<parameter={key}>\n")
-            parts.append(f"({head} {value}){'' if _is_required(tool, key) else '?'}")
+            parts.append(f"({head} {value}){_optional(tool, key)}")
         return " ".join([*parts, _quoted("</function>")])
 
     def _gemma_call(self, tool: Tool) -> str:
-        """Arguments come in the order of their names. Rules are built from the last one back."""
-        listed, rest = "", ""  # The arguments from here on: with no comma before them, and with.
-        for key in sorted(properties_of(tool), key=str.lower, reverse=True):
-            if is_raw(tool, key):
-                value = f"{self._mark(GEMMA_QUOTE)} {self._raw(tool, key, GEMMA_QUOTE)}"
+        """Arguments come in the order of their names, and the first required one has no comma."""
+        rules, before, after = [], [], []
+        for key in sorted(properties_of(tool), key=str.lower):
+            rules.append(rule := self._gemma_argument(tool, key))
+            if after:
+                after.append(f'("," {rule}){_optional(tool, key)}')
+            elif _optional(tool, key):
+                before.append(f'({rule} ",")?')
             else:
-                value = self._value(tool, key)
-            name = key if re.fullmatch(r"[\w.-]+", key) else _quoted(key)
-            one = self._rule(f"{_quoted(f'{name}:')} {value}")
-            if _is_required(tool, key):
-                listed, rest = self._rule(f"{one} {rest}"), self._rule(f'"," {one} {rest}')
-            else:
-                listed = self._rule(f"{one} {rest} | {listed}" if listed else f"{one}?")
-                rest = self._rule(f'("," {one})? {rest}')
+                after.append(rule)
+        listed = " ".join(before + after)
+        if rules and not after:  # With none required, any may be the last.
+            listed = f"({listed} ({' | '.join(rules)}))?"
         return f'{_quoted(f"call:{tool.name}{{")} {listed} "}}"'
+
+    def _gemma_argument(self, tool: Tool, key: str) -> str:
+        if is_raw(tool, key):
+            value = f"{self._mark(GEMMA_QUOTE)} {self._raw(tool, key, GEMMA_QUOTE)}"
+        else:
+            value = self._value(tool, key)
+        name = key if re.fullmatch(r"[\w.-]+", key) else _quoted(key)
+        return self._rule(f"{_quoted(f'{name}:')} {value}")
 
     def _raw(self, tool: Tool, key: str, closing: str) -> str:
         """An argument as raw text, up to and with `closing`."""
@@ -172,9 +179,9 @@ class Grammar:
         return name
 
 
-def _is_required(tool: Tool, key: str) -> bool:
+def _optional(tool: Tool, key: str) -> str:
     required = tool.parameters.get("required")
-    return isinstance(required, list) and key in required
+    return "" if isinstance(required, list) and key in required else "?"
 
 
 def _check_references(schema: Mapping[str, Any]) -> None:
