@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import pexpect
 import pyte
@@ -128,7 +129,8 @@ b = 2
 
 
 def shown(events, height, monkeypatch):
-    monkeypatch.setattr("fucina.cli.chat.markdown.time.monotonic", lambda: 0)
+    # The real clock must go on: another test's server may be running in a thread.
+    monkeypatch.setattr("fucina.cli.chat.markdown.time", SimpleNamespace(monotonic=lambda: 0))
     monkeypatch.setattr("fucina.cli.chat.markdown._FRAME_SECONDS", 0)
     out = io.StringIO()
     console = Console(
