@@ -120,7 +120,8 @@ class Grammar:
 
     def _gemma_call(self, tool: Tool) -> str:
         """Arguments come in the order of their names, and the first required one has no comma."""
-        rules, before, after = [], [], []
+        rules, before = [], []
+        after: list[str] = []
         for key in sorted(properties_of(tool), key=str.lower):
             rules.append(rule := self._gemma_argument(tool, key))
             if after:
