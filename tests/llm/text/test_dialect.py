@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fucina.errors import InputError
+from fucina.llm.text import Tokenizer, keys
+from fucina.llm.text.calls import Tool
 from fucina.llm.text.channels import Call, Reasoning, Text
 from fucina.llm.text.dialect import Dialect
 from tests.llm.text.dialects import CLOCK, FAMILIES, FORECAST, TIME, TOOLS, read
@@ -12,6 +14,7 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
     *("<|channel|>", "analysis", "final", " to=functions.clock", "<|message|>", "<|end|>"),
     *('{"name": "clock", "arguments": {}}', "<function=clock>\n</function>", "{}", "[", "]", ";"),
+    *("<|channel>thought", "<channel|>", "<|tool_call>call:clock", "<tool_call|>", '<|"|>'),
     *("<", "</", "<tool", " ", "\n", "word", "é"),
 ]
 
@@ -26,6 +29,11 @@ def parse(name, *pieces, tools=TOOLS, messages=HELLO, continued=False, **argumen
 def rendered(name, messages, tools=()):
     tokenizer = FAMILIES[name].tokenizer
     return tokenizer.decode(tokenizer.encode(Dialect(tokenizer).render(messages, tools)))
+
+
+def dialect_with(name, template):
+    metadata = FAMILIES[name].metadata | {keys.CHAT_TEMPLATE: template}
+    return Dialect(Tokenizer.from_metadata(metadata))
 
 
 def calling(*calls):
@@ -93,6 +101,20 @@ def test_text_is_given_as_soon_as_it_can_be_no_marker():
             "</function></tool_call>",
             [Call("weather", {"city": "007\n</parameter> x", "days": [1], "new": True})],
         ),
+        (
+            "gemma",
+            "<|channel>thought\n<channel|>Wait.<|tool_call>call:a.b{at:[{x:-1.5, y z:None},true],"
+            'code:<|"|>{k:"None"}\\n\n<tool_call|><|"|>,<|"|>c:d<|"|>:<|"|><|"|>,e:"f,g:\\""}'
+            "<tool_call|>",
+            [
+                Text("Wait."),
+                Call(
+                    "a.b",
+                    {"at": [{"x": -1.5, "y z": None}, True], "c:d": "", "e": 'f,g:"'}
+                    | {"code": '{k:"None"}\\n\n<tool_call|>'},
+                ),
+            ],
+        ),
         ("llama3", '<|python_tag|>{"name": "clock"}; {"name": "clock"}', [TIME, TIME]),
         ("granite", '<|tool_call|> [{"name": "clock"}]\nAsked.', [TIME, Text("Asked.")]),
         ("granite", '<tool_call>[{"arguments": {}, "name": "clock"}]', [TIME]),
@@ -118,6 +140,7 @@ def test_replies_as_models_really_write_them(name, reply, events):
         ("hermes", "<tool_call>" + "[" * 5000 + "</tool_call>"),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": ' + "[" * 60 + "]" * 60 + "}}"),
         ("granite", "<|tool_call|>[]"),
+        ("gemma", '<|tool_call>call:weather{city:<|"|>Zür}'),
         ("llama3", '{"name": "Ada", "parameters": {}}'),
     ],
     ids=lambda value: value[:40],
@@ -176,9 +199,52 @@ def test_each_call_meets_its_result_where_a_template_takes_one_at_once(name):
     assert places == sorted(places)
 
 
+def test_words_before_a_call_become_reasoning_where_the_template_would_put_them_after_it():
+    said = calling(TIME) | {"content": "Wait.", "reasoning_content": "Hm."}
+    assert "thought\nHm.\n\nWait.<channel|><|tool_call>" in rendered("gemma", [*HELLO, said])
+
+
 @pytest.mark.parametrize(("name", "role"), [("hermes", "system\n"), ("harmony", "user<|ch")])
 def test_a_late_system_message_is_never_dropped(name, role):
     late = [{"role": "assistant", "content": "Hi"}, {"role": "developer", "content": "Be brief."}]
     before, found, _ = rendered(name, [*HELLO, *late]).partition("Be brief.")
     assert found
     assert role in before[before.index("Hi") :]
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system developer user user", "[0\n\n1]user:2\n\n3;"),
+        ("user assistant assistant user", "user:0;assistant:1\n\n2;user:3;"),
+        ("system assistant user", "[0]user:;assistant:1;user:2;"),
+        ("user assistant system user user", "user:0;assistant:1;user:2\n\n3\n\n4;"),
+    ],
+)
+def test_a_template_that_wants_turns_in_alternation_gets_them(roles, expected):
+    strict = dialect_with(
+        "untaught",
+        "{% if messages[0].role == 'system' %}[{{ messages[0].content }}]"
+        "{% set messages = messages[1:] %}{% endif %}{% for m in messages %}"
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}"
+        "{% endif %}{{ m.role }}:{{ m.content }};{% endfor %}",
+    )
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+    assert strict.render(messages) == expected
+    assert rendered("untaught", HELLO * 2).count("user") == 2
+
+
+def test_a_schema_that_the_template_fails_on_is_shown_as_json():
+    fragile = dialect_with(
+        "harmony",
+        "<|channel|>{% for t in tools %}{{ t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ '=' + p.default }}{% endfor %}"
+        "{% endfor %}{{ raise_exception('No') if messages[0].content == 'Fail' }}",
+    )
+    tools = [Tool(n, {"properties": {"a": {"default": d}}}, n) for n, d in (("A", "x"), ("B", 1))]
+    assert fragile.render(HELLO, tools) == (
+        "<|channel|>A=xB Its arguments follow this JSON Schema: "
+        '{"properties": {"a": {"default": 1}}}'
+    )
+    with pytest.raises(InputError, match="No"):
+        fragile.render([{"role": "user", "content": "Fail"}], tools)
