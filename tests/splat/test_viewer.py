@@ -5,21 +5,26 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import psutil
 import pytest
+import viser
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from websockets.exceptions import ConnectionClosed, InvalidHandshake
+from websockets.sync.client import connect
 
 from fucina.splat import train
 from fucina.splat.evaluation import over_background
 from fucina.splat.formats import load_with_bearings
 from fucina.splat.renderer import Renderer
+from fucina.splat.viewer.server import PrivateServer
 
 WIDTH, HEIGHT = 1000, 400
 BESIDE_THE_PANEL = np.s_[:, :600]
@@ -115,6 +120,32 @@ def test_training_shows_live_and_pauses(small_scene, tmp_path, page):
         run.send_signal(signal.SIGINT)
         assert "--resume" in run.stderr.read()
     assert (tmp_path / "checkpoint.npz").exists()
+
+
+def test_no_page_but_its_own_may_watch(caplog):
+    server = PrivateServer("title", 0)
+
+    def is_served(host, origin):
+        """The socket is always this server's: the names are only headers."""
+        options = {"origin": origin, "subprotocols": [f"viser-v{viser.__version__}"]}
+        with closing(socket.create_connection(("127.0.0.1", server.get_port()))) as sock:
+            try:
+                with connect(f"ws://{host}", sock=sock, **options) as client:
+                    return bool(client.recv(PATIENCE))
+            except (ConnectionClosed, ConnectionError, InvalidHandshake):
+                return False
+
+    try:
+        own, forwarded, rebound = server.url.removeprefix("http://"), "localhost:9", "page.test:9"
+        assert is_served(own, server.url)
+        assert is_served(forwarded, f"http://{forwarded}")
+        for origin in ("https://page.test", "http://127.0.0.1:9", "null", None):
+            assert not is_served(own, origin)
+        assert not is_served(rebound, f"http://{rebound}")
+        assert is_served(own, server.url)
+    finally:
+        server.stop()
+    assert caplog.text.count("Refused a page from") == 1
 
 
 def test_the_viewer_changes_no_result(small_scene, tmp_path):

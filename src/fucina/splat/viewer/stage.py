@@ -3,11 +3,10 @@
 viser's threads only carry messages. Whoever owns the device calls `draw`, so it needs no lock.
 """
 
-import io
 import math
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,20 +20,15 @@ from fucina.splat.camera import Camera
 from fucina.splat.evaluation import BACKGROUNDS, over_background
 from fucina.splat.renderer import Renderer
 from fucina.splat.splats import Splats
+from fucina.splat.viewer.server import PrivateServer
 
 LARGEST_SIDE = 1920
 IDLE_SECONDS = 0.02
 
-_HOST = "127.0.0.1"
 _SMALLEST_SIDE = 320
 _MOVING_SECONDS = 0.04  # Frames shrink until one takes about this long.
 _SETTLING_SECONDS = 0.25  # After so long without a move, a frame of full size follows.
 _CAMERA_COLOUR = (255, 140, 0)
-
-
-class _PrivateServer(viser.ViserServer):
-    def request_share_url(self, verbose: bool = True) -> None:
-        """viser would open a tunnel to the internet for any client that asks."""
 
 
 @dataclass
@@ -49,11 +43,7 @@ class _Shown:
 
 class Stage:
     def __init__(self, renderer: Renderer, bearings: Bearings, title: str, port: int) -> None:
-        if not 0 <= port <= 65535:
-            raise InputError(f"A port is from 0 to 65,535, not {port}.")
-        with redirect_stdout(io.StringIO()):  # Its banner.
-            self.server = server = _PrivateServer(_HOST, port, title, verbose=False)
-        self.url = f"http://{_HOST}:{server.get_port()}"
+        self.server = server = PrivateServer(title, port)
         self.edition = 0
         """Raise it when the splats have changed."""
         self._renderer, self._bearings = renderer, bearings
@@ -68,11 +58,10 @@ class Stage:
         first.near, first.far = bearings.distance / 100, bearings.distance * 1000
         self._background = server.gui.add_dropdown("Background", tuple(BACKGROUNDS))
         server.gui.add_button("Reset view").on_click(self._reset_view)
-        log.info("The viewer is at %s", self.url)
+        log.info("The viewer is at %s", server.url)
 
     def close(self) -> None:
-        with redirect_stdout(io.StringIO()):
-            self.server.stop()
+        self.server.stop()
 
     @property
     def level(self) -> float:
