@@ -14,7 +14,7 @@ def write_video(path, images, rotation=0, **options):
     """`rotation` is how far a player must turn the stored frames anticlockwise."""
     images = [image.rotate(-rotation, expand=True) for image in images]
     with av.open(path, "w", options=options) as video:
-        stream = video.add_stream("h264", 30, {"crf": "16"})
+        stream = video.add_stream("h264", 30, {"crf": "16", "g": "10"})
         stream.width, stream.height = images[0].size
         stream.set_display_rotation(rotation)
         for image in images:

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pillow_heif
 import pycolmap
@@ -65,13 +67,31 @@ def test_the_sharpest_frames_of_a_video_are_taken_upright(tmp_path, copies, name
     assert difference(Image.open(copies / names[2]), texture(7)) < 12
 
 
-@pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}])
-def test_a_cut_off_video_is_named(tmp_path, copies, options):
-    path = write_video(tmp_path / "cut.mp4", map(texture, range(9)), **options)
+def test_a_video_that_a_phone_trimmed_gives_the_frames_that_it_shows(tmp_path, copies):
+    """Trimming only rewrites the edit list: here, to 0.4 s from frame 25."""
+    path = write_video(tmp_path / "trimmed.mov", map(texture, range(90)))
+    content = bytearray(path.read_bytes())
+    edit = content.rindex(b"elst") + 12
+    _, start = struct.unpack_from(">II", content, edit)
+    struct.pack_into(">II", content, edit, 400, start + 25 * 512)
+    path.write_bytes(content)
+    names = write_sharpest(path, copies, 1920, 12)
+    assert len(names) == 12
+    for index, name in enumerate(names, 25):
+        assert difference(Image.open(copies / name), texture(index)) < 12
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("cut.mp4", {}), ("cut.mp4", {"movflags": "faststart"}), ("cut.mkv", {})],
+)
+def test_a_cut_off_video_is_named(tmp_path, copies, name, options):
+    path = write_video(tmp_path / name, map(texture, range(90)), **options)
+    assert len(write_sharpest(path, copies, 1920, 3)) == 3
     whole = path.read_bytes()
     for content in (b"", b"#EXTM3U\n", whole[: len(whole) // 2], whole[:100]):
         path.write_bytes(content)
-        with pytest.raises(FormatError, match=r"cut\.mp4"):
+        with pytest.raises(FormatError, match=name):
             write_sharpest(path, copies, 1920, None)
 
 

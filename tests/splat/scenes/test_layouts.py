@@ -59,6 +59,20 @@ def test_a_cut_off_or_absurd_colmap_file_is_named(tmp_path, stem):
             load_scene(tmp_path)
 
 
+@pytest.mark.parametrize("stem", ["cameras", "images", "points3D"])
+def test_a_text_file_that_ends_early_is_named_and_one_that_was_thinned_is_read(tmp_path, stem):
+    write_colmap(tmp_path, ".txt")
+    file = tmp_path / "sparse" / "0" / f"{stem}.txt"
+    thinned = file.read_bytes().replace(
+        b"# A comment", b"# Title\r\n# Number of records: 9, mean 2"
+    )
+    file.write_bytes(thinned)
+    assert len(load_scene(tmp_path).views("train")) == 3
+    file.write_bytes(thinned.rstrip())
+    with pytest.raises(FormatError, match=rf"{stem}\.txt is cut off.* of its 9 records"):
+        load_scene(tmp_path)
+
+
 def test_a_text_model_without_its_keypoint_lines_is_refused(tmp_path):
     write_colmap(tmp_path, ".txt")
     file = tmp_path / "sparse" / "0" / "images.txt"

@@ -18,6 +18,7 @@ from fucina.splat.photos.stills import write_copy
 _FRAMES_A_SECOND = 3
 _USUAL_FRAMES = (120, 300)
 _JUDGED_SIDE = 640  # Small enough to average noise away, which would pass for sharpness.
+_SPARE_SECONDS = 1.0  # The last frame may not say how long it lasts.
 _NEIGHBOURS = 3
 _BLURRED = 0.3
 """A frame with less than this share of its neighbours' sharpness is worse than none."""
@@ -50,17 +51,26 @@ def write_sharpest(path: Path, folder: Path, max_resolution: int, frames: int | 
 
 
 def _measure(path: Path) -> tuple[int, float]:
-    """Return the frames and the seconds, without decoding anything."""
+    """Return the frames and the seconds that a player shows, without decoding anything."""
     with _opened(path) as container:
         if not container.streams.video:
             raise FormatError(f"{path} holds no video.")
-        stream = container.streams.video[0]
-        total = sum(packet.size > 0 and not packet.is_corrupt for packet in container.demux(stream))
-        if total < stream.frames:
-            raise FormatError(f"{path} is cut off: it has {total} of its {stream.frames} frames.")
-        if total < LEAST_PHOTOS:
-            raise FormatError(f"{path} has {total} frames, and poses need {LEAST_PHOTOS}.")
-        return total, total / float(stream.average_rate or 30)
+        stream, whole, shown, end = container.streams.video[0], 0, 0, 0.0
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is stream and packet.size and not packet.is_corrupt:
+                whole += 1
+                shown += not packet.is_discard
+        # A trimmed MP4 or MOV still counts the frames that it hides, but does not index them.
+        if whole < (listed := len(stream.index_entries)):
+            raise FormatError(f"{path} is cut off: it has {whole} of its {listed} frames.")
+        duration = (container.duration or 0) / av.time_base
+        if not stream.frames and end < duration - _SPARE_SECONDS:  # Matroska counts no frames.
+            raise FormatError(f"{path} is cut off: it has {end:.1f} of its {duration:.1f} seconds.")
+        if shown < LEAST_PHOTOS:
+            raise FormatError(f"{path} has {shown} frames, and poses need {LEAST_PHOTOS}.")
+        return shown, shown / float(stream.average_rate or 30)
 
 
 def _sharpness(frame: av.VideoFrame) -> float:

@@ -1,6 +1,7 @@
 """COLMAP's sparse models, binary and text."""
 
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -47,6 +48,7 @@ _UNREAD = (
     "EQUIRECTANGULAR",
 )
 _IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8")
+_LISTED = re.compile(r"^# Number of \w+: (\d+)", re.MULTILINE)
 
 
 class Calibration(NamedTuple):
@@ -179,12 +181,21 @@ def _read(
         content = file.read_bytes()
         if file.suffix == ".bin":
             return list(from_binary(_Bytes(content)))
-        lines = map(str.strip, content.decode("utf-8-sig", "surrogateescape").split("\n"))
-        return list(from_text(line for line in lines if not line.startswith("#")))
+        return _parse(content.decode("utf-8-sig", "surrogateescape"), from_text)
     except OSError as error:
         raise StorageError(f"Could not read {file}: {error.strerror}.") from error
     except (struct.error, ValueError) as error:
         raise FormatError(f"{file} is cut off or damaged: {error}.") from error
+
+
+def _parse(text: str, from_text: Callable[[Iterator[str]], Iterator[T]]) -> list[T]:
+    """People delete records and leave their count, so only an unended last line makes it a cut."""
+    lines = map(str.strip, text.split("\n"))
+    records = list(from_text(line for line in lines if not line.startswith("#")))
+    listed = None if text.endswith("\n") else _LISTED.search(text)
+    if listed and len(records) < int(listed[1]):
+        raise ValueError(f"it ends after {len(records):,} of its {int(listed[1]):,} records")
+    return records
 
 
 def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Calibration]]:
