@@ -1,4 +1,6 @@
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -10,8 +12,10 @@ from typer.testing import CliRunner
 from fucina.cli.splat import app
 from fucina.errors import InputError
 from fucina.splat import demo, load
+from fucina.splat.formats import save
 from fucina.splat.kernels import reference
 from fucina.splat.tracer import write_scene
+from fucina.splat.viewer import stage
 
 
 def invoke(*words):
@@ -119,6 +123,36 @@ def test_antialiasing_is_remembered_by_every_format(small_scene, tmp_path):
     options = ("--steps", 5, "--antialias", "--export", "compressed.ply,splat,spz,sog")
     lines = invoke("train", small_scene, "-o", tmp_path, *options).splitlines()
     assert [load(path).antialiased for path in (tmp_path, *lines[1:])] == [True] * 5
+
+
+@pytest.mark.parametrize("command", ["eval", "render", "orbit", "view"])
+def test_antialias_says_what_lost_notes_would_have(
+    trained, small_scene, tmp_path, monkeypatch, command
+):
+    bare = shutil.copy(trained, tmp_path / "bare.ply")
+    save(tmp_path / "noted.ply", replace(load(bare), antialiased=True))
+    monkeypatch.setattr(stage, "show", lambda _, splats, *rest: print(splats.antialiased))
+
+    def outcome(splats, *flags):
+        if command in ("eval", "view"):
+            return invoke(command, splats, *[small_scene] * (command == "eval"), *flags)
+        cameras = [small_scene] if command == "render" else ["--orbit", 1, "--size", "40x40"]
+        paths = invoke("render", splats, *cameras, "-o", tmp_path, "--overwrite", *flags)
+        return [Path(path).read_bytes() for path in paths.splitlines()]
+
+    assert outcome(bare, "--antialias") == outcome(tmp_path / "noted.ply") != outcome(bare)
+
+
+def test_render_names_the_options_that_it_cannot_honour(trained, small_scene, tmp_path, caplog):
+    options = ("render", trained, small_scene, "--size", "8x8", "--max-resolution", 20)
+    view, *_ = invoke(*options, "--up", "x", "-o", tmp_path).splitlines()
+    (frame,) = invoke(*options, "--orbit", 1, "-o", tmp_path).splitlines()
+    assert (Image.open(view).size, Image.open(frame).size) == ((20, 20), (8, 8))
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning.split()[0] for warning in warnings] == ["--up", "--size", "--max-resolution"]
+    for name in ("still.png", "orbit.MOV"):
+        with pytest.raises(InputError, match="Name a folder"):
+            invoke("render", trained, "-o", tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["orbit.gif", "orbit.WEBP", "orbit.mp4"])

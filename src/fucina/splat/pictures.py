@@ -20,10 +20,11 @@ from fucina.splat.scenes.images import write_png
 from fucina.splat.splats import SH_0, Splats
 from fucina.storage import atomic_write
 
-ANIMATIONS = (".gif", ".webp", ".mp4")
 MOST_HELD_PIXELS = 10**9
 """A GIF or a WebP is made with all of its frames in memory."""
 
+_ANIMATIONS = (".gif", ".webp", ".mp4")
+_OTHER_MEDIA = (".png", ".apng", ".jpg", ".jpeg", ".avi", ".m4v", ".mkv", ".mov", ".webm")
 _COVERED = 0.5  # The alpha from which a pixel has a depth.
 _DEPTH_UNIT = 2.0**-10  # Colours are offset by a half, which must not cost depth its precision.
 
@@ -63,11 +64,22 @@ def render_depth(renderer: Renderer, splats: Splats, camera: Camera) -> Array:
     return np.where(alpha >= _COVERED, _DEPTH_UNIT * image[..., 0] / alpha.clip(_COVERED), 0)
 
 
+def is_animation(path: Path) -> bool:
+    """Any other name is a folder's, unless it asks for a kind of file that is not written."""
+    if path.suffix.lower() in _OTHER_MEDIA and not path.is_dir():
+        raise InputError(
+            f"{path} cannot be written. Name a folder for PNG files, or a .gif, .webp or .mp4."
+        )
+    return path.suffix.lower() in _ANIMATIONS
+
+
 def write_images(
-    device: Device, film: Film, folder: Path, stems: Sequence[str], overwrite: bool
+    device: Device, film: Film, folder: Path, stems: Sequence[str] | None, overwrite: bool
 ) -> list[Path]:
-    """Files are numbered where their stems repeat."""
-    if len({stem.casefold() for stem in stems}) < len(stems):
+    """Files are numbered where they have no stems, or their stems repeat."""
+    if stems is None:
+        stems = [f"{index:05}" for index in range(len(film.cameras))]
+    elif len({stem.casefold() for stem in stems}) < len(stems):
         stems = [f"{index:05}_{stem}" for index, stem in enumerate(stems)]
     endings = (".png", ".depth.png", ".depth.npy") if film.with_depth else (".png",)
     paths = [folder / f"{stem}{ending}" for stem in stems for ending in endings]

@@ -18,8 +18,9 @@ from fucina.cli.splat.options import (
     UpOption,
 )
 from fucina.errors import InputError
+from fucina.progress import log
 
-_ORBIT_FRAMES = 90
+_ORBIT_FRAMES, _ORBIT_SIZE = 90, "960x540"
 
 
 def render_command(
@@ -39,7 +40,10 @@ def render_command(
             min=1, max=10_000, metavar="FRAMES", help="Circle the splats.", show_default="90"
         ),
     ] = None,
-    size: Annotated[str, typer.Option(metavar="WxH", help="Of an orbit's frames.")] = "960x540",
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="WxH", help="Of an orbit's frames.", show_default=_ORBIT_SIZE),
+    ] = None,
     up: UpOption = None,
     depth: Annotated[bool, typer.Option("--depth", help="Draw depth as well.")] = False,
     fps: Annotated[int, typer.Option(min=1, max=120, help="Of an animation.")] = 25,
@@ -58,25 +62,33 @@ def render_command(
     from fucina.splat.bearings import Bearings
     from fucina.splat.scenes import load_scene
 
-    sides = _parse_size(size)
+    sides, is_animation = _parse_size(size or _ORBIT_SIZE), pictures.is_animation(output)
+    if up and scene:
+        log.warning("--up is ignored: the scene's cameras say which way is up.")
+    if size and scene and not orbit:
+        log.warning(
+            "--size is ignored: it is an orbit's. --max-resolution shrinks a scene's views."
+        )
+    if max_resolution and (orbit or not scene):
+        log.warning("--max-resolution is ignored: an orbit's frames have --size.")
+
+    stems = None
     if scene is None:
         read, bearings = formats.load_with_bearings(splats, up, antialias)
-        bearings = bearings or Bearings.of_points(read.means)
+        cameras = (bearings or Bearings.of_points(read.means)).orbit(orbit or _ORBIT_FRAMES, *sides)
     else:
         read = formats.load_for_scene(splats, antialias)
         loaded = load_scene(scene, max_resolution, hold_out=True)
-        known = [view.camera for views in loaded.splits.values() for view in views]
-        bearings = Bearings.of_cameras(known, read.means)
-    if scene is None or orbit:
-        cameras = bearings.orbit(orbit or _ORBIT_FRAMES, *sides)
-        stems = [f"{index:05}" for index in range(len(cameras))]
-    else:
-        cameras = [view.camera for view in loaded.views(split)]
-        stems = [view.path.stem for view in loaded.views(split)]
+        if orbit:
+            known = [view.camera for views in loaded.splits.values() for view in views]
+            cameras = Bearings.of_cameras(known, read.means).orbit(orbit, *sides)
+        else:
+            cameras = [view.camera for view in loaded.views(split)]
+            stems = [view.path.stem for view in loaded.views(split)]
 
     film, paths = pictures.Film(read, cameras, background, depth), [output]
     with open_device(device, threads) as opened:
-        if output.suffix.lower() in pictures.ANIMATIONS:
+        if is_animation:
             pictures.write_animation(opened, film, output, fps, overwrite)
         else:
             paths = pictures.write_images(opened, film, output, stems, overwrite)
