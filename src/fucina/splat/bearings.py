@@ -10,7 +10,7 @@ from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.splat.camera import Camera
 from fucina.splat.motion import moved
-from fucina.splat.splats import Splats
+from fucina.splat.splats import Splats, unit_vectors
 
 UP = np.array([0.0, -1.0, 0.0])
 """What the viewers of splat files take to be up."""
@@ -40,7 +40,7 @@ class Bearings:
         up, eyes = find_up(cameras), np.array([camera.eye for camera in cameras])
         forwards = _axes(cameras)[:, 2]
         centre = _focus(eyes, forwards, _extent(points)[0])
-        sightlines = _unit(centre - eyes)
+        sightlines = unit_vectors(centre - eyes)
         # The camera that faces the centre best, among those at a usual height.
         slopes = sightlines @ up
         oddness = np.linalg.norm(sightlines - forwards, axis=1) + abs(slopes - np.median(slopes))
@@ -65,7 +65,7 @@ class Bearings:
 
     def camera(self, width: int, height: int) -> Camera:
         """Return the camera at the eye, level and facing the centre."""
-        forward = _unit(self.centre - self.eye)
+        forward = unit_vectors(self.centre - self.eye)
         right = _frame(self.up, forward)[0]
         pose = np.eye(4)
         pose[:3, :3] = right, np.cross(forward, right), forward
@@ -111,7 +111,7 @@ def find_up(cameras: Sequence[Camera]) -> Array:
     if np.linalg.norm(usual_up) < 1e-6:
         usual_up = -axes[0, 1]
     spread = rights.T @ rights / len(rights)
-    return _unit(np.linalg.solve(spread + _ROLL_VARIANCE * np.eye(3), usual_up))
+    return unit_vectors(np.linalg.solve(spread + _ROLL_VARIANCE * np.eye(3), usual_up))
 
 
 def parse_axis(name: str) -> Array:
@@ -125,7 +125,7 @@ def parse_axis(name: str) -> Array:
 
 def _axes(cameras: Sequence[Camera]) -> Array:
     """Return each camera's right, down and forward: [N, 3, 3]."""
-    return _unit(np.array([camera.world_to_camera[:3, :3] for camera in cameras]))
+    return unit_vectors(np.array([camera.world_to_camera[:3, :3] for camera in cameras]))
 
 
 def _focus(eyes: Array, forwards: Array, middle: Array) -> Array:
@@ -151,13 +151,8 @@ def _extent(points: Array) -> tuple[Array, float]:
 
 def _frame(up: Array, heading: Array) -> Array:
     """Return the right, down and forward of someone who stands upright and faces `heading`."""
-    right = np.cross(_unit(heading), up)
+    right = np.cross(unit_vectors(heading), up)
     if np.linalg.norm(right) < 1e-6:
         right = np.cross(np.eye(3)[np.abs(up).argmin()], up)
-    right = _unit(right)
+    right = unit_vectors(right)
     return np.array([right, -up, np.cross(up, right)])
-
-
-def _unit(vectors: Array) -> Array:
-    unit: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)
-    return unit

@@ -6,7 +6,7 @@ import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.splat.kernels.reference import harmonics
-from fucina.splat.splats import Splats
+from fucina.splat.splats import Splats, unit_vectors
 
 # The rows of `sh` for degrees 1 to 3. A rotation mixes the harmonics of each degree alone.
 _DEGREES = (slice(1, 4), slice(4, 9), slice(9, 16))
@@ -46,14 +46,12 @@ def quaternion(rotation: Array) -> Array:
     outer[0, 0] = 1 + rotation.trace()
     outer[0, 1:] = outer[1:, 0] = (rotation - rotation.T)[(2, 0, 1), (1, 2, 0)]
     outer[1:, 1:] = rotation + rotation.T + (1 - rotation.trace()) * np.eye(3)
-    row: Array = outer[outer.diagonal().argmax()]
-    return row / float(np.linalg.norm(row))
+    return unit_vectors(outer[outer.diagonal().argmax()])
 
 
 def _mixing(turn: Array) -> Array:
     """Return the [16, 16] map of coefficients that shows at turn·d the colour that was at d."""
-    directions = np.random.default_rng(0).normal(size=(32, 3))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    directions = unit_vectors(np.random.default_rng(0).normal(size=(32, 3)))
     before, after = harmonics(directions), harmonics(directions @ turn.T)
     mixing = np.eye(16)
     for rows in _DEGREES:

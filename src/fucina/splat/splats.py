@@ -67,6 +67,12 @@ class Splats:
         return finite
 
 
+def unit_vectors(vectors: Array) -> Array:
+    """Scale along the last axis. A vector of no length stays as it is."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(lengths > 0, lengths, 1)
+
+
 def as_floats(name: str, values: object, dtype: type[np.floating] = np.float32) -> Array:
     try:
         with np.errstate(over="ignore"):

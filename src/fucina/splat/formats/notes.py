@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_valid
 
 from fucina.progress import log
 from fucina.splat.bearings import Bearings
-from fucina.splat.splats import Splats
+from fucina.splat.splats import Splats, unit_vectors
 from fucina.storage import atomic_write
 
 SUFFIX = ".fucina.json"
@@ -43,7 +43,7 @@ class Notes(BaseModel):
     def bearings(self) -> Bearings:
         up, centre, eye = map(np.array, (self.up, self.centre, self.eye))
         motion = np.vstack([np.c_[self.rotation, self.translation], (0, 0, 0, 1)])
-        return Bearings(up / np.linalg.norm(up), centre, eye, self.field_of_view, motion)
+        return Bearings(unit_vectors(up), centre, eye, self.field_of_view, motion)
 
 
 def write_notes(path: Path, splats: Splats, bearings: Bearings) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from fucina.device.buffer import Array
 from fucina.device.host import available_memory
 from fucina.errors import CapacityError, FormatError, format_bytes
+from fucina.splat.splats import unit_vectors
 
 MAX_PACKED_SPLATS = 2**26
 """A few bytes of a compressed file can unpack to any number of splats."""
@@ -81,8 +82,8 @@ def logits_of(alphas: Array) -> Array:
 
 def unit_quats(quats: Array) -> Array:
     """A quaternion of no length becomes no rotation."""
-    lengths = np.linalg.norm(quats.astype(np.float64), axis=1, keepdims=True)
-    return np.where(lengths > 0, quats / np.where(lengths > 0, lengths, 1), (1, 0, 0, 0))
+    units = unit_vectors(quats.astype(np.float64))
+    return np.where(units.any(axis=1, keepdims=True), units, (1, 0, 0, 0))
 
 
 def smallest_three(units: Array) -> tuple[Array, Array]:

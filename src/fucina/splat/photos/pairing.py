@@ -7,6 +7,7 @@ import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.splat.codebooks import nearest, vector_codebook
+from fucina.splat.splats import unit_vectors
 
 _ALL_PAIRS_UP_TO = 30
 _STEPS = (1, 2, 3, 4, 6, 8)
@@ -44,9 +45,4 @@ def _signatures(count: int, descriptors: Callable[[int], Array]) -> Array:
         if len(found := descriptors(index).astype(np.float32)) and len(words):
             labels = nearest(found, words)
             np.add.at(signature, labels, found - words[labels])
-    return _unit(_unit(signatures).reshape(count, words.size))
-
-
-def _unit(vectors: Array) -> Array:
-    unit: Array = vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-9)
-    return unit
+    return unit_vectors(unit_vectors(signatures).reshape(count, words.size))

@@ -8,7 +8,7 @@ from fucina.device.buffer import Array
 from fucina.progress import log
 from fucina.splat.camera import Camera
 from fucina.splat.scenes import Points, View
-from fucina.splat.splats import SH_0, Splats
+from fucina.splat.splats import SH_0, Splats, unit_vectors
 from fucina.splat.training.recipe import Recipe, Settings
 from fucina.splat.training.targets import read_views
 
@@ -100,8 +100,7 @@ def _random_points(views: Sequence[View], count: int, random: np.random.Generato
 def _subject_distance(cameras: Sequence[Camera]) -> float:
     """Return how far ahead the cameras' axes meet; if they do not, a few times their spread."""
     eyes = np.array([camera.eye for camera in cameras])
-    axes = np.array([camera.world_to_camera[2, :3] for camera in cameras])
-    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    axes = unit_vectors(np.array([camera.world_to_camera[2, :3] for camera in cameras]))
     across = np.eye(3) - axes[:, :, None] * axes[:, None, :]
     spread = float(np.linalg.norm(eyes.std(axis=0)))
     if np.linalg.eigvalsh(across.mean(axis=0))[0] > 1e-3:
