@@ -40,7 +40,7 @@ def test_a_zip_reads_as_its_folder_does(tmp_path, prefix, slash, layout):
         (prefix + file.relative_to(folder).as_posix()).replace("/", slash): file.read_bytes()
         for file in folder.rglob("*.*")
     }
-    litter = {"__MACOSX/._scan": b"", ".DS_Store": b"", "empty/": b""}
+    litter = {"__MACOSX/._scan": b"", ".DS_Store": b"", "empty/": b"", "ReadMe.txt": b""}
     path = write_zip(tmp_path / "scan.ZIP", members | litter)
     assert is_scene(path)
     for ours, theirs in zip(*(load_scene(p).views("train") for p in (path, folder)), strict=True):

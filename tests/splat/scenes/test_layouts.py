@@ -40,6 +40,18 @@ def test_colmap(tmp_path, suffix, model):
     np.testing.assert_allclose(scene.points.colours, [[1, 0, 0.2]] * 2)
 
 
+@pytest.mark.parametrize("inside", [".", "sparse", "sparse/0"])
+def test_colmaps_photographs_are_found_from_any_of_its_folders(tmp_path, monkeypatch, inside):
+    write_colmap(tmp_path, ".bin")
+    (tmp_path / "images").rename(tmp_path / "Images_4")
+    (tmp_path / "images").mkdir()
+    write_image(tmp_path / "Masks" / "a.png")
+    monkeypatch.chdir(tmp_path / inside)
+    views = load_scene(".").views("train")
+    assert [view.path.absolute() for view in views] == [tmp_path / "Images_4" / n for n in NAMES]
+    assert views[0].mask.absolute() == tmp_path / "Masks" / "a.png"
+
+
 def test_the_largest_colmap_model_is_used_and_named(tmp_path, caplog):
     write_colmap(tmp_path, ".bin", "sparse/0", NAMES[:1])
     write_colmap(tmp_path, ".txt", "sparse/1")
@@ -136,7 +148,14 @@ def test_nerfstudio_with_a_point_cloud_and_a_frames_own_intrinsics(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["images\\città 写真.JPG", "./Images/città 写真.jpg", "images/città 写真"]
+    "name",
+    [
+        "images\\città 写真.JPG",
+        "./Images/città 写真.jpg",
+        "images/città 写真",
+        "C:\\Users\\Ada\\scan\\images\\città 写真.JPG",
+        "/content/drive/scan/images/città 写真.JPG",
+    ],
 )
 def test_names_as_other_systems_write_them(tmp_path, name):
     path = tmp_path / "images" / unicodedata.normalize("NFD", "città 写真.JPG")

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import shutil
 import zipfile
 import zlib
@@ -20,6 +21,10 @@ MAX_RATIO = 100
 """Beyond `_ANY_RATIO_BYTES`, an archive may unpack to so many times its size."""
 _ANY_RATIO_BYTES = 100 * 10**6
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_LITTER = re.compile(
+    r"\..*|__MACOSX|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.md|\.txt)?", re.I
+)
+"""What may lie beside a scene's folder, and would keep that from being seen as the only one."""
 
 
 def is_archive(path: Path) -> bool:
@@ -70,8 +75,8 @@ def _checked_members(
         name = PureWindowsPath(_name(member))  # Either slash separates, and drives are seen.
         if name.anchor or any(not part.strip(". ") or _drive(part) for part in name.parts):
             raise FormatError(f"{path} holds {member.filename!r}, which leads out of its folder.")
-        hidden = any(part == "__MACOSX" or part.startswith(".") for part in name.parts)
-        if hidden or not name.parts or member.filename.endswith(("/", "\\")):
+        is_litter = any(map(_LITTER.fullmatch, name.parts))
+        if is_litter or not name.parts or member.filename.endswith(("/", "\\")):
             continue
         if member.flag_bits & _ENCRYPTED or member.compress_type > zipfile.ZIP_DEFLATED:
             raise UnsupportedError(

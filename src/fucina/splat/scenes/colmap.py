@@ -67,7 +67,8 @@ class Shot(NamedTuple):
 
 def find_models(folder: Path) -> list[Path]:
     places = [folder, folder / "sparse", folder / "colmap" / "sparse"]
-    places += [model for sparse in places[1:] for model in sorted(sparse.glob("*"))]
+    holders = [place for place in places if place.absolute().name == "sparse"]
+    places += [model for sparse in holders for model in sorted(sparse.glob("*"))]
     return [place for place in places if _file(place, "cameras") and _file(place, "images")]
 
 
@@ -78,9 +79,8 @@ def read_colmap(folder: Path, models: Sequence[Path], finder: PhotoFinder) -> Sc
     if len(models) > 1:
         log.info("Using %s, the largest of %d COLMAP models.", model, len(models))
     lenses = dict(_read(model, "cameras", _binary_lenses, _text_lenses))
-    places = [place / name for place in (folder, *model.parents[:2]) for name in _IMAGE_FOLDERS]
-    photos = next((place for place in places if place.is_dir()), None)
-    masks = (photos.parent if photos else folder) / "masks"
+    photos = _photo_folder(folder, model, placed[model], finder)
+    masks = finder.locate((photos.parent if photos else folder) / "masks")
     views = []
     for shot in sorted(placed[model]):
         try:
@@ -93,9 +93,18 @@ def read_colmap(folder: Path, models: Sequence[Path], finder: PhotoFinder) -> Sc
     return Scene(folder, {"train": views}, Points(table[:, :3], table[:, 3:] / 255))
 
 
-def _mask(finder: PhotoFinder, masks: Path, name: str) -> Photo | None:
+def _photo_folder(
+    folder: Path, model: Path, shots: Sequence[Shot], finder: PhotoFinder
+) -> Path | None:
+    """Return the first of the usual folders that holds any of the photographs."""
+    roots = folder, *model.absolute().parents[:2]
+    places = filter(None, (finder.locate(root / name) for root in roots for name in _IMAGE_FOLDERS))
+    return next((p for p in places if any(finder.look_for(p, shot.name) for shot in shots)), None)
+
+
+def _mask(finder: PhotoFinder, masks: Path | None, name: str) -> Photo | None:
     """COLMAP names the mask of `a.jpg` `a.jpg.png`; other tools name it `a.png` or `a.jpg`."""
-    if not masks.is_dir():
+    if masks is None:
         return None
     return finder.look_for(masks, name) or finder.look_for(masks, name.rpartition(".")[0] or name)
 

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -69,9 +69,9 @@ class PhotoFinder:
         return photo
 
     def look_for(self, folder: Path, name: str) -> Photo | None:
-        wanted = folder / name.replace("\\", "/")
+        wanted = self._place(folder, name)
         for suffix in _SUFFIXES:
-            path = self._locate(Path(f"{wanted}{suffix}"))
+            path = self.locate(Path(f"{wanted}{suffix}"))
             if path and path.is_file():
                 with opened(path) as image:
                     # A PNG's EXIF may follow its pixels, and looking for it would decode them all.
@@ -82,11 +82,20 @@ class PhotoFinder:
                     return Photo(path, image.width, image.height, turned)
         return None
 
-    def _locate(self, path: Path) -> Path | None:
+    def _place(self, folder: Path, name: str) -> Path:
+        """An absolute name may be another machine's. Then its last folders are in `folder`."""
+        places, written = [folder / name.replace("\\", "/")], PureWindowsPath(name)
+        if written.anchor:
+            parts = written.parts
+            places += [folder.joinpath(*parts[first:]) for first in range(1, len(parts) - 1)]
+        return next((place for place in places if self.locate(place.parent)), places[0])
+
+    def locate(self, path: Path) -> Path | None:
+        """Return a file or a folder as its name is spelt on this disk."""
         try:
             if path.exists():
                 return path
-            folder = self._locate(path.parent) if path.parent != path else None
+            folder = self.locate(path.parent) if path.parent != path else None
             if folder is None:
                 return None
             if folder not in self._listings:
