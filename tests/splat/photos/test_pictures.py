@@ -104,7 +104,10 @@ def test_what_a_folder_offers(tmp_path, small_scene):
         return capture and [file.name for file in capture.files]
 
     assert find_capture(small_scene) is find_capture(tmp_path / "absent") is None
-    assert offered("notes.txt", "._a.jpg", "cover.jpg") is None
+    with pytest.raises(FormatError, match=r"nothing to solve.*3 or more photographs \(\.jpg"):
+        offered("notes.txt", "._a.jpg", "cover.jpg", "a.dng", "b.dng", "c.dng")
+    with pytest.raises(FormatError, match=r"cover\.jpg has no camera poses.*a video \(\.mp4"):
+        find_capture(tmp_path / "cover.jpg")
     assert offered("images/b.jpg", "images/a.HEIC", "images/c.png") == ["a.HEIC", "b.jpg", "c.png"]
     assert offered("walk.MOV") == ["walk.MOV"]
     with pytest.raises(InputError, match="2 videos"):

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from fucina.errors import InputError, StorageError
+from fucina.errors import FormatError, InputError, StorageError
 from fucina.extras import needing
 from fucina.progress import log
 from fucina.splat.scenes import is_scene
@@ -46,12 +46,12 @@ class Capture:
 
 
 def find_capture(path: Path) -> Capture | None:
-    """Return what there is to solve at `path`: nothing if it has poses, or no pictures."""
+    """Return what there is to solve at `path`: nothing if it has poses, or is not there."""
     place = unpacked(path)
-    if os.path.isfile(place):  # noqa: PTH113 (never raises)
-        return Capture(path, [place]) if place.suffix.lower() in CONTAINERS else None
-    if not os.path.isdir(place) or is_scene(place):  # noqa: PTH112
+    if not os.path.exists(place) or is_scene(place):  # noqa: PTH110 (never raises)
         return None
+    if place.is_file() and place.suffix.lower() in CONTAINERS:
+        return Capture(path, [place])
     for folder in (place, place / "images", place / "input"):
         files = sorted(f for f in folder.glob("*") if f.is_file() and not f.name.startswith("."))
         photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
@@ -62,7 +62,11 @@ def find_capture(path: Path) -> Capture | None:
             return Capture(path, videos)
         if videos:
             raise InputError(f"{path} holds {len(videos)} videos. Name one of them.")
-    return None
+    raise FormatError(
+        f"{path} has no camera poses (transforms.json, or a COLMAP model in sparse/), and nothing "
+        f"to solve them from. That takes a video ({', '.join(CONTAINERS)}), or a folder with "
+        f"{LEAST_PHOTOS} or more photographs ({', '.join(PHOTO_SUFFIXES)}) directly in it."
+    )
 
 
 def posed_scene(
