@@ -69,6 +69,16 @@ def test_an_orbit_keeps_its_height_and_faces_the_centre():
         parse_axis("north")
 
 
+@pytest.mark.filterwarnings("error")
+def test_absurd_splats_and_cameras_still_get_notes(tmp_path):
+    splats = replace(SPLATS, means=np.full_like(SPLATS.means, 1e20), sh=SPLATS.sh.copy())
+    splats.sh[0] = np.inf
+    wide = Bearings.of_cameras([replace(CAMERA, fx=1e-20, fy=1e-20)], SPLATS.means)
+    for bearings in (Bearings.of_points(splats.means), wide):
+        assert save(tmp_path / "a.ply", *bearings.levelled(splats)) == len(splats) - 1
+        assert load_with_bearings(tmp_path / "a.ply")[1].distance > 0
+
+
 def test_unfit_notes_are_ignored_with_a_warning(tmp_path, caplog):
     path, notes = tmp_path / "a.ply", tmp_path / "a.ply.fucina.json"
     save(path, SPLATS, Bearings.of_points(SPLATS.means))

@@ -153,6 +153,9 @@ def test_render_names_the_options_that_it_cannot_honour(trained, small_scene, tm
     for name in ("still.png", "orbit.MOV"):
         with pytest.raises(InputError, match="Name a folder"):
             invoke("render", trained, "-o", tmp_path / name)
+    for name in ("wide.webp", "wide.mp4"):
+        with pytest.raises(InputError, match="longest side is 16,383"):
+            invoke("render", trained, "--size", "8192x2", "--depth", "-o", tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["orbit.gif", "orbit.WEBP", "orbit.mp4"])

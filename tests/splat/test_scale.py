@@ -48,6 +48,7 @@ def test_a_photograph_past_2_to_the_31_bytes_of_the_cache_gives_the_same_loss(ro
     np.testing.assert_array_equal(*errors)
 
 
+@pytest.mark.slow
 def test_splats_past_2_to_the_31_bytes_give_the_same_picture(roomy):
     shift = np.eye(4)
     shift[2, 3] = 100  # The splats before them are zeros, and so behind the camera.

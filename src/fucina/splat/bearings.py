@@ -16,6 +16,7 @@ UP = np.array([0.0, -1.0, 0.0])
 """What the viewers of splat files take to be up."""
 
 _FIELD_OF_VIEW = math.radians(50)
+_WIDEST_VIEW = math.radians(150)
 _ELEVATION = math.radians(20)
 _SAMPLE = 100_000
 _ROLL_VARIANCE = 0.01  # Of a hand that tries to hold a camera level: about (6°)².
@@ -48,7 +49,7 @@ class Bearings:
         if np.allclose(best.eye - centre, 0):
             centre = centre + forwards[oddness.argmin()]
         half_side = min(best.width / best.fx, best.height / best.fy) / 2
-        return cls(up, centre, best.eye, 2 * math.atan(half_side))
+        return cls(up, centre, best.eye, min(2 * math.atan(half_side), _WIDEST_VIEW))
 
     @classmethod
     def of_points(cls, points: Array, up: Array = UP) -> "Bearings":
@@ -146,7 +147,8 @@ def _extent(points: Array) -> tuple[Array, float]:
     if not len(sample):
         return np.zeros(3), 1.0
     centre = np.quantile(sample, (0.1, 0.9), axis=0).mean(axis=0)
-    return centre, float(np.quantile(np.linalg.norm(sample - centre, axis=1), 0.85)) or 1.0
+    radius = np.quantile(np.linalg.norm(sample - centre, axis=1), 0.85) or 1.0
+    return centre, float(max(radius, 1e-7 * np.abs(centre).max()))  # Float32 holds nothing finer.
 
 
 def _frame(up: Array, heading: Array) -> Array:

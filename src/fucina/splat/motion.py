@@ -19,12 +19,13 @@ def moved(splats: Splats, motion: Array) -> Splats:
     left_product = np.array([[w, -x, -y, -z], [x, w, -z, y], [y, z, w, -x], [z, -y, x, w]])
     count = splats.sh.shape[1]
     mixing = _mixing(rotation)[:count, :count].astype(np.float32)
-    return replace(
-        splats,
-        means=splats.means @ rotation.T + translation,
-        quats=splats.quats @ left_product.T,
-        sh=mixing @ splats.sh,
-    )
+    with np.errstate(invalid="ignore"):  # A file may hold infinities, which stay not finite.
+        return replace(
+            splats,
+            means=splats.means @ rotation.T + translation,
+            quats=splats.quats @ left_product.T,
+            sh=mixing @ splats.sh,
+        )
 
 
 def flipped(splats: Splats, signs: tuple[int, int, int]) -> Splats:

@@ -23,6 +23,7 @@ from fucina.storage import atomic_write
 MOST_HELD_PIXELS = 10**9
 """A GIF or a WebP is made with all of its frames in memory."""
 
+_LONGEST_SIDE = 16_383  # Of a WebP, and nearly of H.264.
 _ANIMATIONS = (".gif", ".webp", ".mp4")
 _OTHER_MEDIA = (".png", ".apng", ".jpg", ".jpeg", ".avi", ".m4v", ".mkv", ".mov", ".webm")
 _COVERED = 0.5  # The alpha from which a pixel has a depth.
@@ -99,6 +100,11 @@ def write_animation(device: Device, film: Film, path: Path, fps: int, overwrite:
     """Every frame is fitted into the first one's size. Depth is shown beside colour."""
     require_free(path, overwrite)
     width, height = film.cameras[0].width * (1 + film.with_depth), film.cameras[0].height
+    if max(width, height) > _LONGEST_SIDE:
+        raise InputError(
+            f"{path} would be {width}×{height}, and an animation's longest side is "
+            f"{_LONGEST_SIDE:,}. Write a folder of images, or smaller frames."
+        )
     shading = _Shading()
 
     def frames(size: tuple[int, int]) -> Iterator[Image.Image]:

@@ -53,6 +53,15 @@ def test_no_nan_or_infinity_is_exported(tmp_path, caplog):
     assert "Left out 2 splats" in caplog.text
 
 
+def test_infinities_that_mean_flat_or_opaque_lose_no_splat(ply, tmp_path):
+    data = PlyData.read(ply, mmap=False)
+    data["vertex"]["scale_2"], data["vertex"]["opacity"] = -np.inf, np.inf
+    data.write(ply)
+    assert save(tmp_path / "again.ply", splats := load(ply)) == 9
+    assert splats.scales[:, 2].max() < -15
+    assert splats.opacities.min() > 15
+
+
 def test_a_cut_off_file_is_named(ply):
     whole = ply.read_bytes()
     for length in range(0, len(whole), 97):

@@ -106,7 +106,9 @@ def test_a_checkpoint_of_version_1_goes_on_as_it_would_have(small_scene, finishe
     assert resumed.path.read_bytes() == finished.path.read_bytes()
 
 
-def test_a_run_that_diverges_exports_only_finite_splats(small_scene, tmp_path, monkeypatch):
+def test_a_run_that_diverges_exports_only_finite_splats(
+    small_scene, finished, tmp_path, monkeypatch
+):
     splats = Model.splats
 
     def diverged(model):
@@ -118,7 +120,7 @@ def test_a_run_that_diverges_exports_only_finite_splats(small_scene, tmp_path, m
     result = train(small_scene, tmp_path, **SHORT)
     written = load(result.path)
     assert written.finite().all()
-    assert len(written) == result.splats - 3
+    assert len(written) == result.splats == finished.splats - 3
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(

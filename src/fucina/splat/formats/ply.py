@@ -12,6 +12,7 @@ from plyfile import PlyData, PlyElement, PlyParseError
 
 from fucina.device.buffer import Array
 from fucina.errors import FormatError, StorageError, UnsupportedError
+from fucina.splat.formats.packing import LOG_SCALE_LIMIT
 from fucina.splat.splats import HARMONIC_COUNTS, Splats
 
 MAX_HEADER_BYTES = 1 << 16
@@ -56,11 +57,12 @@ def read_ply(path: Path, ply: PlyData) -> Splats:
         raise FormatError(f"{path} is a plain point cloud: it has no scales or opacities.")
     logits = columns(path, vertices, ["opacity"])[:, 0]
     colours = columns(path, vertices, _numbered("f_dc", 3))
+    scales = columns(path, vertices, _numbered("scale", 3))
+    # Some tools write infinities for a flat splat's thickness, and an opacity of exactly 0 or 1.
     return Splats(
         columns(path, vertices, _POSITION),
-        columns(path, vertices, _numbered("scale", 3)),
+        np.where(np.isneginf(scales), -LOG_SCALE_LIMIT, scales),
         columns(path, vertices, _numbered("rot", 4)),
-        # Some tools write an infinite logit for an opacity of exactly 0 or 1.
         np.nan_to_num(logits, nan=np.nan, posinf=40, neginf=-40),
         np.concatenate([colours[:, None], read_rest(path, vertices)], axis=1),
         is_antialiased(ply),

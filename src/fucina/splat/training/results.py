@@ -44,9 +44,9 @@ def export_paths(folder: Path, formats: Iterable[str], overwrite: bool) -> list[
     return paths
 
 
-def write_results(folder: Path, exports: list[Path], splats: Splats, bearings: Bearings) -> None:
-    """The `.ply` comes first, so that an export that fails loses nothing."""
-    save(folder / RESULT_NAME, splats, bearings)
+def write_results(folder: Path, exports: list[Path], splats: Splats, bearings: Bearings) -> int:
+    """Return how many were written. The `.ply` comes first, so a failed export loses nothing."""
+    count = save(folder / RESULT_NAME, splats, bearings)
     (folder / CHECKPOINT_NAME).unlink(missing_ok=True)
     for path in exports:
         try:
@@ -54,3 +54,4 @@ def write_results(folder: Path, exports: list[Path], splats: Splats, bearings: B
         except FucinaError as error:
             mend = f"{folder / RESULT_NAME} is whole, and `splat convert` can try again."
             raise type(error)(f"{error} {mend}") from error
+    return count

@@ -127,6 +127,10 @@ def train(
             "Training on %d views, from step %d with %d splats.",
             *(len(views), trainer.step, trainer.model.count),
         )
+        if not targets.holds_all:
+            log.info(
+                "The image cache holds %d of them; --image-cache sets its size.", targets.slots
+            )
         start, interrupted = time.perf_counter(), stack.enter_context(_deferred_interrupt())
         look = live.look if live else lambda loss: False
         _run_to_end(trainer, interrupted, lambda: _save(checkpoint, trainer, source), look)
@@ -134,8 +138,8 @@ def train(
         splats = trainer.model.splats()
         bearings = Bearings.of_cameras([view.camera for view in views], splats.means)
         final = bearings.levelled(splats) if upright else (splats, bearings)
-        results.write_results(folder, exports, *final)
-    return Result(folder / RESULT_NAME, trainer.step, len(splats), seconds, tuple(exports))
+        written = results.write_results(folder, exports, *final)
+    return Result(folder / RESULT_NAME, trainer.step, written, seconds, tuple(exports))
 
 
 def _posed(
