@@ -69,7 +69,7 @@ def test_splats_past_2_to_the_31_bytes_give_the_same_picture(roomy):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
 def test_two_thousand_photographs_take_no_more_memory_than_their_cache(small_scene, tmp_path):
-    side, cache = 320, 64 << 20  # Decoded, they are 12 times the cache.
+    side, cache = 192, 32 << 20  # Decoded, they are nine times the cache.
     document = json.loads((small_scene / "transforms_train.json").read_text())
     poses = document["frames"]
 

@@ -45,6 +45,13 @@ def test_other_encodings_and_orders_read_the_same(ply, tmp_path, options):
     np.testing.assert_array_equal(layout.to_table(load(tmp_path / "other.ply")), TABLE)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_comment_may_be_in_any_language(ply, encoding):
+    comment = "comment Città, by Jörg\n".encode(encoding)
+    ply.write_bytes(ply.read_bytes().replace(b"element", comment + b"element", 1))
+    np.testing.assert_array_equal(layout.to_table(load(ply)), TABLE)
+
+
 def test_no_nan_or_infinity_is_exported(tmp_path, caplog):
     table = TABLE.copy()
     table[2, 0], table[5, 58] = np.nan, np.inf

@@ -1,6 +1,7 @@
 """`.ply` files: splats in the layout of Inria's trainer, and plain point clouds."""
 
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -126,10 +127,21 @@ def columns(path: Path, table: Array, names: Sequence[str], dtype: DTypeLike = n
         return np.array(structured_to_unstructured(table[list(names)], np.dtype(dtype)))
 
 
+class _AsciiHeader(io.BufferedReader):
+    """plyfile takes only ASCII, and tools put the names of files and people in comments."""
+
+    header_bytes = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        in_header, content = self.tell() < self.header_bytes, super().read(size)
+        return re.sub(rb"[\x80-\xff]", b"?", content) if in_header else content
+
+
 def open_ply(path: Path) -> PlyData:
     try:
-        with path.open("rb") as file:
-            _check_header(path, file.read(MAX_HEADER_BYTES), file.seek(0, io.SEEK_END))
+        with _AsciiHeader(io.FileIO(path)) as file:
+            start, size = file.read(MAX_HEADER_BYTES), file.seek(0, io.SEEK_END)
+            file.header_bytes = len(_checked_header(path, start, size))
             file.seek(0)
             return PlyData.read(file)
     except OSError as error:
@@ -138,7 +150,7 @@ def open_ply(path: Path) -> PlyData:
         raise FormatError(f"{path} is cut off or damaged: {error}.") from error
 
 
-def _check_header(path: Path, start: bytes, size: int) -> None:
+def _checked_header(path: Path, start: bytes, size: int) -> bytes:
     """Refuse, before anything is allocated, a header that promises more than the file holds."""
     header, end, _ = start.partition(b"end_header")
     if not header.startswith(b"ply"):
@@ -154,3 +166,4 @@ def _check_header(path: Path, start: bytes, size: int) -> None:
         raise FormatError(
             f"{path} is cut off: its {size:,} bytes cannot hold what its header lists."
         )
+    return header

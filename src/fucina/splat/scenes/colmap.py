@@ -187,10 +187,9 @@ def _read(
     if (file := _file(model, stem)) is None:
         return []
     try:
-        content = file.read_bytes()
         if file.suffix == ".bin":
-            return list(from_binary(_Bytes(content)))
-        return _parse(content.decode("utf-8-sig", "surrogateescape"), from_text)
+            return list(from_binary(_Bytes(file.read_bytes())))
+        return _parse(file.read_text("utf-8-sig", "surrogateescape"), from_text)
     except OSError as error:
         raise StorageError(f"Could not read {file}: {error.strerror}.") from error
     except (struct.error, ValueError) as error:
