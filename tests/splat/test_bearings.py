@@ -52,6 +52,13 @@ def test_up_comes_from_the_cameras_however_the_scene_lies(scene, views, degrees)
     np.testing.assert_allclose(centre, motion[:3] @ (0, 0, 0.15, 1), atol=0.01)
 
 
+def test_an_object_is_framed_whole_and_a_far_background_is_not():
+    figure = np.random.default_rng(0).triangular(-1, 0, 1, (5000, 3)) * (0.2, 1, 0.2)
+    bearings = Bearings.of_points(figure)
+    assert all(camera.project(figure)[1].all() for camera in bearings.orbit(4, 64, 48))
+    assert Bearings.of_points(np.vstack([figure, 100 * figure[:100]])).distance < bearings.distance
+
+
 def test_an_orbit_keeps_its_height_and_faces_the_centre():
     bearings = Bearings.of_points(SPLATS.means + 10, parse_axis(" +Z"))
     cameras = bearings.orbit(8, 64, 48)

@@ -24,6 +24,9 @@ from fucina.splat import train
 from fucina.splat.evaluation import over_background
 from fucina.splat.formats import load_with_bearings
 from fucina.splat.renderer import Renderer
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.trainer import Snapshot, Trainer
+from fucina.splat.viewer import live
 from fucina.splat.viewer.server import PrivateServer
 
 WIDTH, HEIGHT = 1000, 400
@@ -146,6 +149,19 @@ def test_no_page_but_its_own_may_watch(caplog):
     finally:
         server.stop()
     assert caplog.text.count("Refused a page from") == 1
+
+
+def test_the_loss_is_charted_while_frames_wait_for_their_share_of_time(cpu, scene, monkeypatch):
+    monkeypatch.setattr(live, "SHARE", 0)
+    monkeypatch.setattr(live, "_PANEL_SECONDS", -1)
+    views = scene.views("train")
+    trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(100)))
+    with closing(live.LiveView(cpu, trainer, scene, 0)) as view:
+        for steps, loss in ((1, 0.5), (2, 0.25), (0, 0.25)):
+            trainer.advance(steps)
+            view.look(loss)
+        np.testing.assert_array_equal(view._loss._plot.data, [(1, 3), (0.5, 0.25)])
+        assert not view._psnr._points
 
 
 def test_the_viewer_changes_no_result(small_scene, tmp_path):

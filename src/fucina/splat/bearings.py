@@ -57,7 +57,7 @@ class Bearings:
         centre, radius = _extent(points)
         _, _, forward = _frame(up, np.array([0.0, 0.0, 1.0]))
         away = math.sin(_ELEVATION) * up - math.cos(_ELEVATION) * forward
-        distance = 1.2 * radius / math.sin(_FIELD_OF_VIEW / 2)
+        distance = radius / math.sin(_FIELD_OF_VIEW / 2)
         return cls(up, centre, centre + distance * away, _FIELD_OF_VIEW)
 
     @property
@@ -141,13 +141,15 @@ def _focus(eyes: Array, forwards: Array, middle: Array) -> Array:
 
 
 def _extent(points: Array) -> tuple[Array, float]:
-    """Return the centre and radius of a ball that holds the bulk of the points."""
+    """Return the centre and radius of a ball that holds an object, or the bulk of a scene."""
     sample = points[:: len(points) // _SAMPLE + 1].astype(np.float64)
     sample = sample[np.isfinite(sample).all(axis=1)]
     if not len(sample):
         return np.zeros(3), 1.0
     centre = np.quantile(sample, (0.1, 0.9), axis=0).mean(axis=0)
-    radius = np.quantile(np.linalg.norm(sample - centre, axis=1), 0.85) or 1.0
+    most, nearly_all = np.quantile(np.linalg.norm(sample - centre, axis=1), (0.85, 0.999))
+    has_background = nearly_all > 2 * most
+    radius = (1.2 * most if has_background else 1.1 * nearly_all) or 1.0
     return centre, float(max(radius, 1e-7 * np.abs(centre).max()))  # Float32 holds nothing finer.
 
 

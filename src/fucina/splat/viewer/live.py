@@ -38,7 +38,7 @@ class _Curve:
         )
 
     def add(self, step: int, value: float) -> None:
-        if math.isfinite(value):
+        if math.isfinite(value) and not (self._points and self._points[-1][0] == step):
             self._points.append((step, value))
             if len(self._points) > _MOST_POINTS:
                 del self._points[1::2]
@@ -76,7 +76,8 @@ class LiveView:
         )
         self._chosen = gui.add_slider("View", 1, max(len(self._views), 2), 1, 1)
         self._pair = gui.add_image(np.zeros((1, 2, 3), np.uint8), label="Render, and photograph")
-        self._credit, self._looked_at, self._panel_at = 0.0, time.monotonic(), -math.inf
+        self._credit, self._looked_at = 0.0, time.monotonic()
+        self._panel_at = self._reported_at = -math.inf
 
     def close(self) -> None:
         self.stage.close()
@@ -87,13 +88,16 @@ class LiveView:
         paused = bool(self._paused.value and stage.server.get_clients())
         self._credit = min(self._credit + SHARE * (start - self._looked_at), _SAVED_SECONDS)
         self._renderer.follow(model.parameters, model.count)
+        if start - self._reported_at > _PANEL_SECONDS:  # It needs no device, so it never waits.
+            self._reported_at = start
+            self._report(loss)
         if paused or self._credit > 0:
             # Moving comes first: the rest waits until there is time to spare.
             has_spare = paused or self._credit > _SAVED_SECONDS / 4
             is_due = start - self._panel_at > _PANEL_SECONDS and self._trainer.step != stage.edition
             if has_spare and is_due:
                 self._panel_at, stage.edition = start, self._trainer.step
-                self._report(loss)
+                self._score()
             chosen = self._views[int(self._chosen.value - 1) % len(self._views)]
             if (has_spare and is_due) or chosen is not self._compared.view:
                 self._compare(chosen)
@@ -107,8 +111,11 @@ class LiveView:
         step, steps = self._trainer.step, self._trainer.schedule.settings.steps
         self._status.content = f"Step {step:,} of {steps:,}; {self._trainer.model.count:,} splats"
         self._loss.add(step, loss)
+
+    def _score(self) -> None:
         if (kept := self._scored.kept).any():
-            self._psnr.add(step, psnr(*(image[kept] for image in self._pictures(self._scored))))
+            pictures = (picture[kept] for picture in self._pictures(self._scored))
+            self._psnr.add(self._trainer.step, psnr(*pictures))
 
     def _compare(self, view: View) -> None:
         if view is not self._compared.view:
