@@ -20,6 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 from websockets.exceptions import ConnectionClosed, InvalidHandshake
 from websockets.sync.client import connect
 
+from fucina.errors import InputError
 from fucina.splat import train
 from fucina.splat.evaluation import over_background
 from fucina.splat.formats import load_with_bearings
@@ -126,7 +127,7 @@ def test_training_shows_live_and_pauses(small_scene, tmp_path, page):
 
 
 def test_no_page_but_its_own_may_watch(caplog):
-    server = PrivateServer("title", 0)
+    server = PrivateServer("caf\udce9.ply", 0)  # A name in Latin-1 must not stop its messages.
 
     def is_served(host, origin):
         """The socket is always this server's: the names are only headers."""
@@ -149,6 +150,17 @@ def test_no_page_but_its_own_may_watch(caplog):
     finally:
         server.stop()
     assert caplog.text.count("Refused a page from") == 1
+
+
+def test_a_port_that_is_taken_gives_way_to_a_later_one_if_there_is_any(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        server = PrivateServer("", port)
+        server.stop()
+        assert server.get_port() > port
+        monkeypatch.setattr("fucina.splat.viewer.server._LAST_PORT", port)
+        with pytest.raises(InputError, match=f"No port from {port} on is free"):
+            PrivateServer("", port)
 
 
 def test_the_loss_is_charted_while_frames_wait_for_their_share_of_time(cpu, scene, monkeypatch):

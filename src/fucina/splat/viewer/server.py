@@ -2,7 +2,8 @@
 
 import io
 import re
-from contextlib import redirect_stdout
+import socket
+from contextlib import redirect_stdout, suppress
 
 import viser
 from viser.infra import WebsockClientConnection
@@ -11,6 +12,7 @@ from fucina.errors import InputError
 from fucina.progress import log
 
 _HOST = "127.0.0.1"
+_LAST_PORT = 65535
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 
 
@@ -21,10 +23,9 @@ class PrivateServer(viser.ViserServer):
     """
 
     def __init__(self, title: str, port: int) -> None:
-        if not 0 <= port <= 65535:
-            raise InputError(f"A port is from 0 to 65,535, not {port}.")
+        title = title.encode(errors="replace").decode()  # A file's name need not be Unicode.
         with redirect_stdout(io.StringIO()):  # Its banner.
-            super().__init__(_HOST, port, title, verbose=False)
+            super().__init__(_HOST, _next_free(port), title, verbose=False)
         self.url = f"http://{_HOST}:{self.get_port()}"
         self._has_refused = False
         self._websock_server.on_client_connect(self._refuse_other_pages)
@@ -39,12 +40,23 @@ class PrivateServer(viser.ViserServer):
 
     def _refuse_other_pages(self, client: WebsockClientConnection) -> None:
         """It runs before the connection has carried a message either way."""
-        socket = self._websock_server._live_connections[client.client_id]
-        assert socket.request is not None
-        host, origin = (",".join(socket.request.headers.get_all(key)) for key in ("Host", "Origin"))
+        connection = self._websock_server._live_connections[client.client_id]
+        assert connection.request is not None
+        headers = connection.request.headers
+        host, origin = (",".join(headers.get_all(name)) for name in ("Host", "Origin"))
         if _LOOPBACK.fullmatch(host) and origin == f"http://{host}":
             return
-        socket.transport.abort()
+        connection.transport.abort()
         if not self._has_refused:  # A page that is refused tries again and again.
             self._has_refused = True
             log.warning("Refused a page from %r. Only %s may watch.", origin[:200], self.url)
+
+
+def _next_free(port: int) -> int:
+    """viser's own search would hang past the last port."""
+    if not 0 <= port <= _LAST_PORT:
+        raise InputError(f"A port is from 0 to {_LAST_PORT:,}, not {port}.")
+    for candidate in range(port, _LAST_PORT + 1):
+        with suppress(OSError), socket.create_server((_HOST, candidate)):
+            return candidate
+    raise InputError(f"No port from {port} on is free. Choose another with --port.")
