@@ -5,21 +5,30 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import psutil
 import pytest
+import viser
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from websockets.exceptions import ConnectionClosed, InvalidHandshake
+from websockets.sync.client import connect
 
+from fucina.errors import InputError
 from fucina.splat import train
 from fucina.splat.evaluation import over_background
 from fucina.splat.formats import load_with_bearings
 from fucina.splat.renderer import Renderer
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.trainer import Snapshot, Trainer
+from fucina.splat.viewer import live
+from fucina.splat.viewer.server import PrivateServer
 
 WIDTH, HEIGHT = 1000, 400
 BESIDE_THE_PANEL = np.s_[:, :600]
@@ -115,6 +124,56 @@ def test_training_shows_live_and_pauses(small_scene, tmp_path, page):
         run.send_signal(signal.SIGINT)
         assert "--resume" in run.stderr.read()
     assert (tmp_path / "checkpoint.npz").exists()
+
+
+def test_no_page_but_its_own_may_watch(caplog):
+    server = PrivateServer("caf\udce9.ply", 0)  # A name in Latin-1 must not stop its messages.
+
+    def is_served(host, origin):
+        """The socket is always this server's: the names are only headers."""
+        options = {"origin": origin, "subprotocols": [f"viser-v{viser.__version__}"]}
+        with closing(socket.create_connection(("127.0.0.1", server.get_port()))) as sock:
+            try:
+                with connect(f"ws://{host}", sock=sock, **options) as client:
+                    return bool(client.recv(PATIENCE))
+            except (ConnectionClosed, ConnectionError, InvalidHandshake):
+                return False
+
+    try:
+        own, forwarded, rebound = server.url.removeprefix("http://"), "localhost:9", "page.test:9"
+        assert is_served(own, server.url)
+        assert is_served(forwarded, f"http://{forwarded}")
+        for origin in ("https://page.test", "http://127.0.0.1:9", "null", None):
+            assert not is_served(own, origin)
+        assert not is_served(rebound, f"http://{rebound}")
+        assert is_served(own, server.url)
+    finally:
+        server.stop()
+    assert caplog.text.count("Refused a page from") == 1
+
+
+def test_a_port_that_is_taken_gives_way_to_a_later_one_if_there_is_any(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        server = PrivateServer("", port)
+        server.stop()
+        assert server.get_port() > port
+        monkeypatch.setattr("fucina.splat.viewer.server._LAST_PORT", port)
+        with pytest.raises(InputError, match=f"No port from {port} on is free"):
+            PrivateServer("", port)
+
+
+def test_the_loss_is_charted_while_frames_wait_for_their_share_of_time(cpu, scene, monkeypatch):
+    monkeypatch.setattr(live, "SHARE", 0)
+    monkeypatch.setattr(live, "_PANEL_SECONDS", -1)
+    views = scene.views("train")
+    trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(100)))
+    with closing(live.LiveView(cpu, trainer, scene, 0)) as view:
+        for steps, loss in ((1, 0.5), (2, 0.25), (0, 0.25)):
+            trainer.advance(steps)
+            view.look(loss)
+        np.testing.assert_array_equal(view._loss._plot.data, [(1, 3), (0.5, 0.25)])
+        assert not view._psnr._points
 
 
 def test_the_viewer_changes_no_result(small_scene, tmp_path):

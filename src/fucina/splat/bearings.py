@@ -10,12 +10,13 @@ from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.splat.camera import Camera
 from fucina.splat.motion import moved
-from fucina.splat.splats import Splats
+from fucina.splat.splats import Splats, unit_vectors
 
 UP = np.array([0.0, -1.0, 0.0])
 """What the viewers of splat files take to be up."""
 
 _FIELD_OF_VIEW = math.radians(50)
+_WIDEST_VIEW = math.radians(150)
 _ELEVATION = math.radians(20)
 _SAMPLE = 100_000
 _ROLL_VARIANCE = 0.01  # Of a hand that tries to hold a camera level: about (6°)².
@@ -40,7 +41,7 @@ class Bearings:
         up, eyes = find_up(cameras), np.array([camera.eye for camera in cameras])
         forwards = _axes(cameras)[:, 2]
         centre = _focus(eyes, forwards, _extent(points)[0])
-        sightlines = _unit(centre - eyes)
+        sightlines = unit_vectors(centre - eyes)
         # The camera that faces the centre best, among those at a usual height.
         slopes = sightlines @ up
         oddness = np.linalg.norm(sightlines - forwards, axis=1) + abs(slopes - np.median(slopes))
@@ -48,7 +49,7 @@ class Bearings:
         if np.allclose(best.eye - centre, 0):
             centre = centre + forwards[oddness.argmin()]
         half_side = min(best.width / best.fx, best.height / best.fy) / 2
-        return cls(up, centre, best.eye, 2 * math.atan(half_side))
+        return cls(up, centre, best.eye, min(2 * math.atan(half_side), _WIDEST_VIEW))
 
     @classmethod
     def of_points(cls, points: Array, up: Array = UP) -> "Bearings":
@@ -56,7 +57,7 @@ class Bearings:
         centre, radius = _extent(points)
         _, _, forward = _frame(up, np.array([0.0, 0.0, 1.0]))
         away = math.sin(_ELEVATION) * up - math.cos(_ELEVATION) * forward
-        distance = 1.2 * radius / math.sin(_FIELD_OF_VIEW / 2)
+        distance = radius / math.sin(_FIELD_OF_VIEW / 2)
         return cls(up, centre, centre + distance * away, _FIELD_OF_VIEW)
 
     @property
@@ -65,7 +66,7 @@ class Bearings:
 
     def camera(self, width: int, height: int) -> Camera:
         """Return the camera at the eye, level and facing the centre."""
-        forward = _unit(self.centre - self.eye)
+        forward = unit_vectors(self.centre - self.eye)
         right = _frame(self.up, forward)[0]
         pose = np.eye(4)
         pose[:3, :3] = right, np.cross(forward, right), forward
@@ -111,7 +112,7 @@ def find_up(cameras: Sequence[Camera]) -> Array:
     if np.linalg.norm(usual_up) < 1e-6:
         usual_up = -axes[0, 1]
     spread = rights.T @ rights / len(rights)
-    return _unit(np.linalg.solve(spread + _ROLL_VARIANCE * np.eye(3), usual_up))
+    return unit_vectors(np.linalg.solve(spread + _ROLL_VARIANCE * np.eye(3), usual_up))
 
 
 def parse_axis(name: str) -> Array:
@@ -125,7 +126,7 @@ def parse_axis(name: str) -> Array:
 
 def _axes(cameras: Sequence[Camera]) -> Array:
     """Return each camera's right, down and forward: [N, 3, 3]."""
-    return _unit(np.array([camera.world_to_camera[:3, :3] for camera in cameras]))
+    return unit_vectors(np.array([camera.world_to_camera[:3, :3] for camera in cameras]))
 
 
 def _focus(eyes: Array, forwards: Array, middle: Array) -> Array:
@@ -140,24 +141,22 @@ def _focus(eyes: Array, forwards: Array, middle: Array) -> Array:
 
 
 def _extent(points: Array) -> tuple[Array, float]:
-    """Return the centre and radius of a ball that holds the bulk of the points."""
+    """Return the centre and radius of a ball that holds an object, or the bulk of a scene."""
     sample = points[:: len(points) // _SAMPLE + 1].astype(np.float64)
     sample = sample[np.isfinite(sample).all(axis=1)]
     if not len(sample):
         return np.zeros(3), 1.0
     centre = np.quantile(sample, (0.1, 0.9), axis=0).mean(axis=0)
-    return centre, float(np.quantile(np.linalg.norm(sample - centre, axis=1), 0.85)) or 1.0
+    most, nearly_all = np.quantile(np.linalg.norm(sample - centre, axis=1), (0.85, 0.999))
+    has_background = nearly_all > 2 * most
+    radius = (1.2 * most if has_background else 1.1 * nearly_all) or 1.0
+    return centre, float(max(radius, 1e-7 * np.abs(centre).max()))  # Float32 holds nothing finer.
 
 
 def _frame(up: Array, heading: Array) -> Array:
     """Return the right, down and forward of someone who stands upright and faces `heading`."""
-    right = np.cross(_unit(heading), up)
+    right = np.cross(unit_vectors(heading), up)
     if np.linalg.norm(right) < 1e-6:
         right = np.cross(np.eye(3)[np.abs(up).argmin()], up)
-    right = _unit(right)
+    right = unit_vectors(right)
     return np.array([right, -up, np.cross(up, right)])
-
-
-def _unit(vectors: Array) -> Array:
-    unit: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)
-    return unit

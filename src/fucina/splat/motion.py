@@ -6,7 +6,7 @@ import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.splat.kernels.reference import harmonics
-from fucina.splat.splats import Splats
+from fucina.splat.splats import Splats, unit_vectors
 
 # The rows of `sh` for degrees 1 to 3. A rotation mixes the harmonics of each degree alone.
 _DEGREES = (slice(1, 4), slice(4, 9), slice(9, 16))
@@ -19,12 +19,13 @@ def moved(splats: Splats, motion: Array) -> Splats:
     left_product = np.array([[w, -x, -y, -z], [x, w, -z, y], [y, z, w, -x], [z, -y, x, w]])
     count = splats.sh.shape[1]
     mixing = _mixing(rotation)[:count, :count].astype(np.float32)
-    return replace(
-        splats,
-        means=splats.means @ rotation.T + translation,
-        quats=splats.quats @ left_product.T,
-        sh=mixing @ splats.sh,
-    )
+    with np.errstate(invalid="ignore"):  # A file may hold infinities, which stay not finite.
+        return replace(
+            splats,
+            means=splats.means @ rotation.T + translation,
+            quats=splats.quats @ left_product.T,
+            sh=mixing @ splats.sh,
+        )
 
 
 def flipped(splats: Splats, signs: tuple[int, int, int]) -> Splats:
@@ -46,14 +47,12 @@ def quaternion(rotation: Array) -> Array:
     outer[0, 0] = 1 + rotation.trace()
     outer[0, 1:] = outer[1:, 0] = (rotation - rotation.T)[(2, 0, 1), (1, 2, 0)]
     outer[1:, 1:] = rotation + rotation.T + (1 - rotation.trace()) * np.eye(3)
-    row: Array = outer[outer.diagonal().argmax()]
-    return row / float(np.linalg.norm(row))
+    return unit_vectors(outer[outer.diagonal().argmax()])
 
 
 def _mixing(turn: Array) -> Array:
     """Return the [16, 16] map of coefficients that shows at turn·d the colour that was at d."""
-    directions = np.random.default_rng(0).normal(size=(32, 3))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    directions = unit_vectors(np.random.default_rng(0).normal(size=(32, 3)))
     before, after = harmonics(directions), harmonics(directions @ turn.T)
     mixing = np.eye(16)
     for rows in _DEGREES:

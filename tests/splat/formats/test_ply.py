@@ -45,12 +45,28 @@ def test_other_encodings_and_orders_read_the_same(ply, tmp_path, options):
     np.testing.assert_array_equal(layout.to_table(load(tmp_path / "other.ply")), TABLE)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_comment_may_be_in_any_language(ply, encoding):
+    comment = "comment Città, by Jörg\n".encode(encoding)
+    ply.write_bytes(ply.read_bytes().replace(b"element", comment + b"element", 1))
+    np.testing.assert_array_equal(layout.to_table(load(ply)), TABLE)
+
+
 def test_no_nan_or_infinity_is_exported(tmp_path, caplog):
     table = TABLE.copy()
     table[2, 0], table[5, 58] = np.nan, np.inf
     save(tmp_path / "splats.ply", layout.from_table(table))
     np.testing.assert_array_equal(layout.to_table(load(tmp_path)), np.delete(TABLE, [2, 5], axis=0))
     assert "Left out 2 splats" in caplog.text
+
+
+def test_infinities_that_mean_flat_or_opaque_lose_no_splat(ply, tmp_path):
+    data = PlyData.read(ply, mmap=False)
+    data["vertex"]["scale_2"], data["vertex"]["opacity"] = -np.inf, np.inf
+    data.write(ply)
+    assert save(tmp_path / "again.ply", splats := load(ply)) == 9
+    assert splats.scales[:, 2].max() < -15
+    assert splats.opacities.min() > 15
 
 
 def test_a_cut_off_file_is_named(ply):

@@ -1,6 +1,7 @@
 """COLMAP's sparse models, binary and text."""
 
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -47,6 +48,7 @@ _UNREAD = (
     "EQUIRECTANGULAR",
 )
 _IMAGE_FOLDERS = ("images", "images_2", "images_4", "images_8")
+_LISTED = re.compile(r"^# Number of \w+: (\d+)", re.MULTILINE)
 
 
 class Calibration(NamedTuple):
@@ -65,7 +67,8 @@ class Shot(NamedTuple):
 
 def find_models(folder: Path) -> list[Path]:
     places = [folder, folder / "sparse", folder / "colmap" / "sparse"]
-    places += [model for sparse in places[1:] for model in sorted(sparse.glob("*"))]
+    holders = [place for place in places if place.absolute().name == "sparse"]
+    places += [model for sparse in holders for model in sorted(sparse.glob("*"))]
     return [place for place in places if _file(place, "cameras") and _file(place, "images")]
 
 
@@ -76,9 +79,8 @@ def read_colmap(folder: Path, models: Sequence[Path], finder: PhotoFinder) -> Sc
     if len(models) > 1:
         log.info("Using %s, the largest of %d COLMAP models.", model, len(models))
     lenses = dict(_read(model, "cameras", _binary_lenses, _text_lenses))
-    places = [place / name for place in (folder, *model.parents[:2]) for name in _IMAGE_FOLDERS]
-    photos = next((place for place in places if place.is_dir()), None)
-    masks = (photos.parent if photos else folder) / "masks"
+    photos = _photo_folder(folder, model, placed[model], finder)
+    masks = finder.locate((photos.parent if photos else folder) / "masks")
     views = []
     for shot in sorted(placed[model]):
         try:
@@ -91,9 +93,18 @@ def read_colmap(folder: Path, models: Sequence[Path], finder: PhotoFinder) -> Sc
     return Scene(folder, {"train": views}, Points(table[:, :3], table[:, 3:] / 255))
 
 
-def _mask(finder: PhotoFinder, masks: Path, name: str) -> Photo | None:
+def _photo_folder(
+    folder: Path, model: Path, shots: Sequence[Shot], finder: PhotoFinder
+) -> Path | None:
+    """Return the first of the usual folders that holds any of the photographs."""
+    roots = folder, *model.absolute().parents[:2]
+    places = filter(None, (finder.locate(root / name) for root in roots for name in _IMAGE_FOLDERS))
+    return next((p for p in places if any(finder.look_for(p, shot.name) for shot in shots)), None)
+
+
+def _mask(finder: PhotoFinder, masks: Path | None, name: str) -> Photo | None:
     """COLMAP names the mask of `a.jpg` `a.jpg.png`; other tools name it `a.png` or `a.jpg`."""
-    if not masks.is_dir():
+    if masks is None:
         return None
     return finder.look_for(masks, name) or finder.look_for(masks, name.rpartition(".")[0] or name)
 
@@ -176,15 +187,23 @@ def _read(
     if (file := _file(model, stem)) is None:
         return []
     try:
-        content = file.read_bytes()
         if file.suffix == ".bin":
-            return list(from_binary(_Bytes(content)))
-        lines = map(str.strip, content.decode("utf-8-sig", "surrogateescape").split("\n"))
-        return list(from_text(line for line in lines if not line.startswith("#")))
+            return list(from_binary(_Bytes(file.read_bytes())))
+        return _parse(file.read_text("utf-8-sig", "surrogateescape"), from_text)
     except OSError as error:
         raise StorageError(f"Could not read {file}: {error.strerror}.") from error
     except (struct.error, ValueError) as error:
         raise FormatError(f"{file} is cut off or damaged: {error}.") from error
+
+
+def _parse(text: str, from_text: Callable[[Iterator[str]], Iterator[T]]) -> list[T]:
+    """People delete records and leave their count, so only an unended last line makes it a cut."""
+    lines = map(str.strip, text.split("\n"))
+    records = list(from_text(line for line in lines if not line.startswith("#")))
+    listed = None if text.endswith("\n") else _LISTED.search(text)
+    if listed and len(records) < int(listed[1]):
+        raise ValueError(f"it ends after {len(records):,} of its {int(listed[1]):,} records")
+    return records
 
 
 def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Calibration]]:
