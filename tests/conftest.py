@@ -62,6 +62,17 @@ def cuda():
 
 
 @pytest.fixture(scope="session")
+def webgpu():
+    """The strongest adapter. Without a GPU that is Mesa's lavapipe, which runs Vulkan on the CPU."""
+    try:
+        device = open_device("webgpu")
+    except DeviceError as error:
+        pytest.skip(str(error))
+    with device:
+        yield device
+
+
+@pytest.fixture(scope="session")
 def simulated():
     """CUDA kernels on the CPU: a check of their logic, and no evidence about a GPU."""
     from tests.simulator import SimulatedCuda

@@ -91,7 +91,7 @@ def test_a_users_error_is_one_message(command, artifact, arguments, message):
 @pytest.mark.skipif(nvidia_gpu_present(), reason="needs a machine without a GPU")
 def test_a_missing_gpu_is_an_error_and_devices_explains_it(command, artifact):
     error, _, _ = command("run", artifact, "Hi", "--device", "cuda")
-    cpu, cuda = json.loads(command("devices", "--json", "--threads", 1)[1])["devices"]
+    cpu, cuda, _ = json.loads(command("devices", "--json", "--threads", 1)[1])["devices"]
     assert error == f"Error: {cuda['reason']}"
     assert (cpu["usable"], cuda["usable"]) == (True, False)
     assert cpu["name"].endswith("1 thread")

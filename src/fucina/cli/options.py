@@ -10,7 +10,7 @@ ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=Fals
 RevisionOption = Annotated[
     str | None, typer.Option(help="A hub model's branch, tag or commit.", show_default="main")
 ]
-DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda, webgpu or metal.")]
 ThreadsOption = Annotated[
     int | None, typer.Option(help="CPU threads.", show_default="the usable cores")
 ]

@@ -1,6 +1,7 @@
 """The interface that every backend implements."""
 
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,10 @@ from fucina.device.buffer import Array, Buffer, Memory, Shape
 from fucina.device.host import usable_cores
 from fucina.device.kernel import Kernel, Launch
 from fucina.device.trace import Later, Trace
+from fucina.errors import StorageError
 from fucina.progress import progress
+
+_FILE_PIECE_BYTES = 8 << 20
 
 
 class Program(ABC):
@@ -69,7 +73,7 @@ class Device(ABC):
     """A processor with memory. Its copies and replays take effect in the order they are asked."""
 
     backend: str
-    """`cpu` or `cuda`."""
+    """`cpu`, `cuda` or `webgpu`."""
     name: str
     """The hardware, as its maker names it."""
     compiler: cache.Compiler
@@ -78,6 +82,10 @@ class Device(ABC):
     driver: str | None = None
     """What runs the kernels, with its version. Only real hardware has one; a simulator has none."""
     runs_kernels = True
+    software = False
+    """Whether it is a GPU's interface with only the CPU behind it, as lavapipe is."""
+    largest_operand = 2**62
+    """The most bytes that a kernel can be given in one buffer."""
     variants: Sequence[str] = ()
     """The `--variant` flags that it was opened with, for whatever job runs on it."""
     trace: Trace | None = None
@@ -90,6 +98,16 @@ class Device(ABC):
     def hardware(self) -> str:
         """The name, without any setting of this process."""
         return self.name
+
+    @property
+    def on_host(self) -> bool:
+        """Whether its kernels run on the host's own cores."""
+        return self.backend == "cpu" or self.software
+
+    @property
+    def toolchain(self) -> str:
+        """All that decides a kernel's code, apart from its sources."""
+        return self.compiler.identity
 
     def allocate(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         """Return a buffer of zeros."""
@@ -160,7 +178,7 @@ class Device(ABC):
         """Compile what the launches need, and record them for replay."""
         kernels = [launch.kernel for launch in launches]
         self.compile(kernels)
-        program = self._record(launches, [self._functions[k.source, k.text] for k in kernels])
+        program = self._record(launches, [self._functions.get((k.source, k.text)) for k in kernels])
         return program if self.trace is None else _TracedProgram(program, self.trace)
 
     def run(self, *launches: Launch) -> None:
@@ -197,9 +215,20 @@ class Device(ABC):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    @abstractmethod
     def map_file(self, path: Path) -> Buffer:
         """Return a file's bytes, for reading: mapped where the device can, else copied."""
+        piece = np.empty(_FILE_PIECE_BYTES, np.uint8)
+        try:
+            with path.open("rb") as file:
+                buffer = self.allocate((os.fstat(file.fileno()).st_size,), np.uint8)
+                for start in range(0, buffer.nbytes, len(piece)):
+                    part = buffer[start : start + len(piece)]
+                    if file.readinto(piece[: part.nbytes].data) != part.nbytes:
+                        raise StorageError(f"{path} was cut short while it was being read.")
+                    self.write(part, piece[: part.nbytes])
+        except OSError as error:
+            raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+        return buffer
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -225,9 +254,9 @@ class Device(ABC):
     @abstractmethod
     def _copy(self, target: Buffer, source: Buffer) -> None: ...
 
-    @abstractmethod
     def _load(self, binary: Path, name: str) -> Any:
-        """Return the backend's handle on the function `name` in a compiled kernel."""
+        """Return a handle on the function `name` in a binary, if the backend uses the cache."""
+        raise NotImplementedError
 
     @abstractmethod
     def _record(self, launches: Sequence[Launch], functions: Sequence[Any]) -> Program: ...

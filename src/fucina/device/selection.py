@@ -7,7 +7,7 @@ from fucina.device.cpu import CpuDevice
 from fucina.errors import DeviceError, InputError
 from fucina.progress import log
 
-BACKENDS = ("cpu", "cuda")
+BACKENDS = ("cpu", "cuda", "webgpu")
 
 
 def open_device(
@@ -29,19 +29,35 @@ def _open(name: str, threads: int | None) -> Device:
     if name == "auto":
         return _choose(threads)
     if name in ("webgpu", "metal"):
-        raise DeviceError(f"This release has no {name} backend. Use cpu or cuda.")
-    raise InputError(f"There is no device named {name!r}. Choose auto, {', '.join(BACKENDS)}.")
+        from fucina.device.webgpu import open_webgpu
+
+        return open_webgpu("Metal" if name == "metal" else None)
+    names = ", ".join(BACKENDS)
+    raise InputError(f"There is no device named {name!r}. Choose auto, {names} or metal.")
 
 
 def _choose(threads: int | None) -> Device:
-    from fucina.device.cuda import nvidia_gpu_present, open_cuda
-
-    device: Device | None = None
-    if nvidia_gpu_present():
-        try:
-            device = open_cuda()
-        except DeviceError as error:
-            log.warning("This machine has an NVIDIA GPU that fucina cannot use. %s", error)
-    device = device or CpuDevice(threads)
+    device = _usable_cuda() or _usable_webgpu() or CpuDevice(threads)
     log.info("Device: %s (%s)", device.backend, device.name)
     return device
+
+
+def _usable_cuda() -> Device | None:
+    from fucina.device.cuda import nvidia_gpu_present, open_cuda
+
+    try:
+        return open_cuda() if nvidia_gpu_present() else None
+    except DeviceError as error:
+        log.warning("This machine has an NVIDIA GPU that fucina cannot use. %s", error)
+        return None
+
+
+def _usable_webgpu() -> Device | None:
+    """Never a software adapter: the CPU's own kernels are far faster."""
+    from fucina.device.webgpu import any_gpu_present, open_webgpu
+
+    try:
+        return open_webgpu(software=False) if any_gpu_present() else None
+    except DeviceError as error:
+        log.info("No GPU is used through WebGPU. %s", error)
+        return None

@@ -37,7 +37,7 @@ class Machine:
 
     @classmethod
     def of(cls, device: Device) -> "Machine":
-        identity = device.compiler.identity
+        identity = device.toolchain
         version = re.search(r'#define __VERSION__ "(.*?)"', identity)
         compiler = version[1] if version else identity.partition("\n")[0]
         if version and "lang" not in compiler:

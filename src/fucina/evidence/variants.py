@@ -10,7 +10,7 @@ from pathlib import Path
 from fucina.device import Device, Kernel, Launch, Program
 from fucina.errors import InputError, format_bytes
 
-SOURCE_SUFFIXES = {"cpu": ".c", "cuda": ".cu"}
+SOURCE_SUFFIXES = {"cpu": ".c", "cuda": ".cu", "webgpu": ".wgsl"}
 MAX_SOURCE_BYTES = 1 << 20
 
 

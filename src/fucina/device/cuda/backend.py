@@ -1,7 +1,6 @@
 """The CUDA device: one stream, on which copies and graphs run in the order they are asked."""
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +20,6 @@ from fucina.device.cuda.driver import Context, Stream, checked
 from fucina.device.cuda.gpu import Gpu
 from fucina.device.cuda.program import CudaProgram, Node
 from fucina.device.kernel import Launch
-from fucina.errors import StorageError
 
 
 class CudaDevice(Gpu):
@@ -73,20 +71,6 @@ class CudaDevice(Gpu):
 
     def bus_id(self) -> str:
         return self._context.bus_id()
-
-    def map_file(self, path: Path) -> Buffer:
-        piece = np.empty(memory.Staging.HALF_BYTES, np.uint8)
-        try:
-            with path.open("rb") as file:
-                buffer = self.allocate((os.fstat(file.fileno()).st_size,), np.uint8)
-                for start in range(0, buffer.nbytes, len(piece)):
-                    part = buffer[start : start + len(piece)]
-                    if file.readinto(piece[: part.nbytes].data) != part.nbytes:
-                        raise StorageError(f"{path} was cut short while it was being read.")
-                    self.write(part, piece[: part.nbytes])
-        except OSError as error:
-            raise StorageError(f"Could not read {path}: {error.strerror}.") from error
-        return buffer
 
     def free_bytes(self) -> int:
         with self._stream:

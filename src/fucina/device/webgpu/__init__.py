@@ -1,0 +1,39 @@
+"""GPUs behind Metal or Vulkan, through `wgpu`. Importing this package does not load it."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal
+
+from fucina.device.webgpu.gpu import FEATURES, WebGpu
+from fucina.errors import DeviceError, InputError
+
+__all__ = ["WebGpu", "any_gpu_present", "open_webgpu"]
+
+_DRIVER_FILES = ("dri/renderD*", "nvidiactl", "dxg")
+
+
+def any_gpu_present() -> bool:
+    """Tell, without loading a driver, whether there may be a GPU. Only Linux can say no."""
+    return sys.platform != "linux" or any(any(Path("/dev").glob(name)) for name in _DRIVER_FILES)
+
+
+def open_webgpu(api: Literal["Metal"] | None = None, software: bool = True) -> WebGpu:
+    """Open the strongest adapter, or the first whose name holds `FUCINA_WEBGPU_ADAPTER`.
+
+    To run as a lesser one would, `FUCINA_WEBGPU_WITHOUT` lists features to leave off.
+    """
+    without = set(os.environ.get("FUCINA_WEBGPU_WITHOUT", "").replace(",", " ").split())
+    if unknown := sorted(without - FEATURES.keys()):
+        raise InputError(
+            f"FUCINA_WEBGPU_WITHOUT may list {', '.join(FEATURES)}; not {unknown[0]!r}."
+        )
+    try:
+        from fucina.device.webgpu.adapter import choose_adapter
+        from fucina.device.webgpu.backend import WebGpuDevice
+    except ImportError as error:
+        raise DeviceError(
+            f"WebGPU support is not installed ({error}). Run `pip install 'fucina[webgpu]'`."
+        ) from error
+    adapter = choose_adapter(api, software, os.environ.get("FUCINA_WEBGPU_ADAPTER", ""))
+    return WebGpuDevice(adapter, without)

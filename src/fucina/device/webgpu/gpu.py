@@ -1,0 +1,26 @@
+"""What the host code of WGSL kernels may know of their device."""
+
+from fucina.device.base import Device
+
+FEATURES = {
+    "subgroups": "subgroup",
+    "f16": "shader-f16",
+    "float-atomics": "shader-float32-atomic",
+    "timestamps": "timestamp-query",
+}
+"""What an adapter may lack, with `wgpu`'s name for each."""
+
+WORKGROUP_BYTES = 32 << 10
+MOST_BUFFERS = 29
+"""Apple's limits, which hold on every adapter. Of 31 buffers, two are for sizes and scalars."""
+
+
+class WebGpu(Device):
+    backend = "webgpu"
+    api: str
+    """`Metal` or `Vulkan`."""
+    features: frozenset[str]
+    most_threads: int
+    """Of a workgroup."""
+    lanes: range
+    """The sizes that a subgroup may have. The driver picks one for each kernel."""
