@@ -63,7 +63,7 @@ def cuda():
 
 @pytest.fixture(scope="session")
 def webgpu():
-    """The strongest adapter. Without a GPU that is Mesa's lavapipe, which runs Vulkan on the CPU."""
+    """The strongest adapter. Without a GPU that is Mesa's lavapipe: Vulkan on the CPU."""
     try:
         device = open_device("webgpu")
     except DeviceError as error:

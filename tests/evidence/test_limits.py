@@ -11,7 +11,9 @@ def outcomes(device):
     return {(result.outcome, result.detail) for result in (task.run(device) for task in tasks)}
 
 
-@pytest.mark.parametrize("device", ["cpu", "avx2", "portable", "simulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    "device", ["cpu", "avx2", "portable", "simulated", "cuda", "webgpu"], indirect=True
+)
 def test_the_measuring_kernels_do_all_the_work_that_they_are_credited_with(device):
     assert outcomes(device) == {("passed", "")}
 

@@ -11,6 +11,7 @@ from fucina.splat.renderer import Renderer
 
 NAMES = ("means", "scales", "quats", "opacities", "sh")
 CAMERA = make_camera(30, 20)
+EVERY_DEVICE = ["cpu", "portable", "simulated", "cuda", "webgpu"]
 
 
 def arguments(**changes):
@@ -20,6 +21,7 @@ def arguments(**changes):
     return splats.arrays() | camera | {"width": 30, "height": 20, "device": "cpu"} | changes
 
 
+@pytest.mark.parametrize("device", EVERY_DEVICE, indirect=True)
 def test_the_picture_and_gradients_are_gsplats(device, test_data):
     case = np.load(test_data / "raster" / "gsplat_case.npz")
     height, width, _ = case["image"].shape
@@ -59,6 +61,7 @@ def test_no_splats_give_an_empty_picture():
     assert frame.backward(frame.image)["sh"].shape == (0, 16, 3)
 
 
+@pytest.mark.parametrize("device", EVERY_DEVICE, indirect=True)
 def test_a_renderer_makes_room_for_more_pairs(device):
     camera = make_camera(200, 130)
     table = make_table(camera, 30)

@@ -37,7 +37,7 @@ def watch(device: Device) -> Iterator[Contention]:
     time.sleep(max(0, start + _LEAST_SECONDS - time.monotonic()))
     found.other_cores = max(0, _seconds_of_others() - others) / (time.monotonic() - start)
     # A GPU's host needs only a core for itself, and one for the driver.
-    crowded = device.backend == "cpu" or len(_cores()) - found.other_cores < 2
+    crowded = device.on_host or len(_cores()) - found.other_cores < 2
     if found.other_cores > BUSY_CORES and crowded:
         found.contended = True
         found.notes.append(f"Other programs kept {found.other_cores:.1f} cores busy.")
@@ -67,6 +67,8 @@ def _seconds_of_others() -> float:
 def _idle_gpu_load(device: Device, found: Contention) -> float | None:
     """Ask NVML about the whole GPU: in a container, its process ids are not ours to compare."""
     if (bus_id := getattr(device, "bus_id", None)) is None:
+        if device.backend == "webgpu" and not device.software:
+            found.notes.append("The GPU's load is unknown: WebGPU does not tell.")
         return None
     try:
         import pynvml  # type: ignore[import-untyped]

@@ -16,8 +16,8 @@ from fucina.evidence.variants import SOURCE_SUFFIXES
 from fucina.evidence.workload import Arithmetic, Case, Job
 
 ROW = 2**16
-_THREADS = 512
-_BYTES = {"cpu": 2**29, "cuda": 2**32}  # Many times the largest cache.
+_THREADS = {"cpu": 1, "cuda": 512, "webgpu": 256}
+_HOST_BYTES, _GPU_BYTES = 2**29, 2**32  # Many times the largest cache.
 _SUM_WORDS = Contract(
     "sum_words",
     (
@@ -30,10 +30,12 @@ PRODUCTS = 3 << 18
 _ARITHMETIC: dict[str, tuple[Arithmetic, ...]] = {
     "cpu": ("f32", "i8"),
     "cuda": ("f32", "i8", "f16"),
+    "webgpu": ("f32", "i8"),
 }
 _MULTIPLY_ONES = Contract(
     "multiply_ones", (writes("products", np.uint32, ("tasks",)),), {"one": int, "rounds": int}
 )
+_NAME_SUBGROUPS = Contract("name_subgroups", (writes("places", np.uint32, ("threads", 3)),))
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def measure_limits(device: Device) -> Limits:
     """Take the best of a few passes for each rate."""
     if isinstance(device, Gpu):
         tasks, rounds = 16 * device.multiprocessors, 128
+    elif not device.on_host:  # WebGPU does not say how wide a GPU is.
+        tasks, rounds = 4096, 64
     else:
         tasks, rounds = 16 * (device.threads if isinstance(device, CpuDevice) else 1), 16
     products = device.allocate((tasks,), np.uint32)
@@ -80,13 +84,15 @@ def multiply_ones(device: Device, arithmetic: Arithmetic, rounds: int, products:
 
 
 def sum_rows(device: Device, words: Buffer, sums: Buffer) -> Launch:
-    kernel = Kernel(_SUM_WORDS, _source(_SUM_WORDS, device), {"ROW": ROW, "THREADS": _THREADS})
-    return kernel.bind(Grid(sums.shape, _THREADS), words=words, sums=sums)
+    threads = _THREADS[device.backend]
+    kernel = Kernel(_SUM_WORDS, _source(_SUM_WORDS, device), {"ROW": ROW, "THREADS": threads})
+    return kernel.bind(Grid(sums.shape, threads), words=words, sums=sums)
 
 
 def read_bandwidth(device: Device) -> float:
     """Return the bytes a second at which a kernel reads memory: the best of a few passes."""
-    rows = max(1, min(_BYTES[device.backend], device.free_bytes() // 2) // (4 * ROW))
+    wanted = _HOST_BYTES if device.on_host else _GPU_BYTES
+    rows = max(1, min(wanted, device.free_bytes() // 2, device.largest_operand) // (4 * ROW))
     words = device.allocate((rows, ROW), np.uint32)
     # Untouched pages would all be one page of zeros, which fits the cache.
     device.write(words[:1], np.random.default_rng(0).integers(0, 2**32, (1, ROW), np.uint32))
@@ -115,7 +121,20 @@ def _check_arithmetic(arithmetic: Arithmetic, harness: Harness) -> None:
     harness.expect(products, [2 * PRODUCTS] * 3)
 
 
+def _check_subgroups(harness: Harness) -> None:
+    """WebGPU does not promise it, and WGSL kernels that use subgroups rely on it."""
+    kernel = Kernel(_NAME_SUBGROUPS, _source(_NAME_SUBGROUPS, harness.device))
+    for threads in (32, 256):
+        places = harness.allocate((threads, 3), np.uint32)
+        harness.run(kernel.bind(Grid((1,), threads), places=places))
+        lanes, thread = int(harness.device.read(places)[0, 2]), np.arange(threads)
+        lane = thread % max(lanes, 1)
+        harness.expect(places, np.column_stack([lane, thread - lane, np.full(threads, lanes)]))
+
+
 def _cases(backend: str) -> Iterator[Case]:
+    if backend == "webgpu":
+        yield Case("subgroups are full runs of threads", _check_subgroups)
     yield Case("the bandwidth kernel reads every word", _check_bandwidth)
     for arithmetic in _ARITHMETIC[backend]:
         yield Case(f"every {arithmetic} product counts", partial(_check_arithmetic, arithmetic))

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fucina.device.selection import BACKENDS
 from fucina.errors import FormatError
 from fucina.evidence.records import read_record
 
 JOBS = {"llm": "Language models", "splat": "Splats"}
+_ROWS = ("cpu", "cuda", "webgpu through Vulkan", "webgpu through Metal")
 _COLUMNS = ("Compiles", "Kernels", "Whole model", "Timed")
 _BEGIN, _END = "<!-- The table below is generated. -->", "<!-- The table above is generated. -->"
 
@@ -29,13 +29,13 @@ class _Claim:
 
 def table(records: Mapping[str, dict[str, Any]]) -> str:
     """`records` are keyed by their links. A record speaks for its own backend alone."""
-    backends = dict.fromkeys([*BACKENDS, *(r["machine"]["backend"] for r in records.values())])
+    backends = dict.fromkeys([*_ROWS, *map(_row, records.values())])
     lines = [f"| Job | Backend | {' | '.join(_COLUMNS)} |", "|---" * (2 + len(_COLUMNS)) + "|"]
     for job, title in JOBS.items():
         for backend in backends:
             cells: dict[str, dict[tuple[str, ...], str]] = {column: {} for column in _COLUMNS}
             for link, record in sorted(records.items(), key=lambda item: item[1]["date"]):
-                if record["machine"]["backend"] == backend:
+                if _row(record) == backend:
                     for claim in _claims(record, job):
                         cells[claim.column][claim.supersedes] = f"[{_plain(claim.text)}]({link})"
             if cells["Kernels"] and not cells["Compiles"]:
@@ -56,6 +56,13 @@ def with_table(page: Path, folder: Path) -> str:
         for path in sorted(folder.glob("*.json"))
     }
     return f"{before}{_BEGIN}\n\n{table(records)}\n\n{_END}{after}"
+
+
+def _row(record: dict[str, Any]) -> str:
+    """An adapter's name ends with its API, and with whether it is software. Each has a row."""
+    backend, hardware = record["machine"]["backend"], record["machine"]["hardware"]
+    api = f" through {hardware.rpartition(' through ')[2]}" if backend == "webgpu" else ""
+    return _plain(backend + api)
 
 
 def _claims(record: dict[str, Any], job: str) -> Iterator[_Claim]:

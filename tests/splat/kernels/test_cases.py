@@ -24,7 +24,13 @@ from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.kernels.sort import RadixSort
 from fucina.splat.kernels.work import segments
 
-BACKENDS = {"cpu": "cpu", "portable": "cpu", "simulated": "cuda", "cuda": "cuda"}
+BACKENDS = {
+    "cpu": "cpu",
+    "portable": "cpu",
+    "simulated": "cuda",
+    "cuda": "cuda",
+    "webgpu": "webgpu",
+}
 
 
 def every_case():

@@ -47,7 +47,7 @@ def test_one_model_is_right_on_white_and_on_black(request, backend, scene):
         assert scores.psnr > 21
 
 
-@pytest.mark.parametrize("backend", ["portable", "simulated", "cuda"])
+@pytest.mark.parametrize("backend", ["portable", "simulated", "cuda", "webgpu"])
 def test_backends_track_the_cpu_through_an_overflow_and_a_refinement(request, backend, cpu, scene):
     ours, theirs = start(cpu, scene), start(request.getfixturevalue(backend), scene, pairs=64)
     for trainer in (ours, theirs):

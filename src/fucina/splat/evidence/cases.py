@@ -24,6 +24,7 @@ def _checks(backend: str) -> dict[str, tuple[Callable[[Harness], None], str]]:
         "long, thin splats": (raster.thin_splats, "splats"),
         "anti-aliasing": (raster.antialiased_splats, ""),
         "pixels that end": (raster.opaque_splats, "backward"),
+        "light at a transmittance near 1e-4": (raster.faint_light, "splats forward"),
         "100,000 splats in one tile": (raster.crowded_tile, ""),
         "tile lists": (raster.tile_lists, "pairs"),
         "a sort of no key": (partial(raster.stable_sort, 0, 32, 1), ""),

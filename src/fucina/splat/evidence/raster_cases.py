@@ -107,6 +107,25 @@ def opaque_splats(harness: Harness) -> None:
     require(np.median(truth.image[..., 3]) > 0.999, "most pixels end")
 
 
+def faint_light(harness: Harness) -> None:
+    """Bright splats show through a transmittance near 1e-4, so their weights are subnormal halves.
+
+    Twelve dark splats each halve it. The last splat would take it under 1e-4, and so adds nothing.
+    """
+    camera, opacities = make_camera(8, 8), np.array([1 / 2] * 12 + [1 / 8] * 3 + [1 / 2])
+    table = np.zeros((len(opacities), layout.PARAMETER_ROWS), np.float32)
+    table[:, :3] = place(camera, np.full((len(table), 2), 4), np.linspace(2, 3, len(table)))
+    table[:, layout.TENSORS["scales"]] = (4, 4.2, 4.4)
+    table[:, layout.QUATS] = 1
+    table[:, layout.OPACITY] = np.log(opacities / (1 - opacities))
+    table[:, layout.SH : layout.SH + 3] = np.where(np.arange(len(table)) < 12, -1, 2e4)[:, None]
+    rig, truth = Rig(harness, table, camera), reference.Picture(table, camera)
+    _draw_and_differentiate(rig, np.ones((8, 8, 4)))
+    _expect(rig, truth.image, truth.backward(np.ones((8, 8, 4)))[0])
+    require(1e-4 < 1 - truth.image[..., 3].max() < 2e-4, "the transmittance ends near 1e-4")
+    require(truth.image[..., :3].min() > 0.6, "most of the light is from the bright splats")
+
+
 def crowded_tile(harness: Harness) -> None:
     """The crowd ends the pixels of one corner, so the walk goes on to the splat behind it."""
     camera, count = make_camera(8, 8), 100_000

@@ -19,7 +19,7 @@ from fucina.splat.training.start import scene_size
 from fucina.splat.training.targets import TargetPool, largest_sides
 from fucina.splat.training.trainer import Snapshot, Trainer
 
-_WARM_UP_RUN = {"cpu": 500, "cuda": 10_000}
+_WARM_UP_RUN_ON_HOST, _WARM_UP_RUN = 500, 10_000
 _WARM_UP_SHARE = 0.6
 """By then pictures have their full size and the limit on splats is open, and splats still split."""
 _PLY_STEP, _PLY_WARM_UP = FULL_RUN * 4 // 5, 20
@@ -31,7 +31,8 @@ def spread(views: Sequence[View], most: int) -> Sequence[View]:
 
 def warmed_up(device: Device, scene: Scene) -> Snapshot:
     """Return a short run's state, somewhat past its middle."""
-    views, settings = scene.views("train"), Settings(_WARM_UP_RUN[device.backend])
+    views = scene.views("train")
+    settings = Settings(_WARM_UP_RUN_ON_HOST if device.on_host else _WARM_UP_RUN)
     steps = round(_WARM_UP_SHARE * settings.steps)
     log.info("Training %d steps first. --from takes a later stage, with more splats.", steps)
     return _advanced(device, views, Snapshot.at_start(views, scene.points, settings), steps)

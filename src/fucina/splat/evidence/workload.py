@@ -22,7 +22,7 @@ from fucina.splat.training.recipe import Schedule
 from fucina.splat.training.targets import largest_sides
 
 _PIXELS_IN_A_CPU_ROUND = 700_000
-_SHORT_RUN = {"cpu": 40, "cuda": 2000}
+_SHORT_RUN_ON_HOST, _SHORT_RUN = 40, 2000
 
 
 def open_workload(
@@ -63,7 +63,7 @@ class _Training(Workload):
         self._shrink = schedule.shrink(first)
         width, height = (side // self._shrink for side in largest_sides(situation.views))
         steps = end - first
-        if self.device.backend == "cpu":
+        if self.device.on_host:
             most = np.clip(_PIXELS_IN_A_CPU_ROUND // max(width * height, 1), 1, steps)
             steps = max(count for count in range(1, most + 1) if steps % count == 0)
         self.starts, self.steps = range(first, end, steps), steps
@@ -77,7 +77,7 @@ class _Training(Workload):
             "pixels": f"{width} × {height}",
         }
         self.subject = Subject(situation.scene.path.resolve().name, "real", digests, settings)
-        self._judge = Judge(situation, _SHORT_RUN[self.device.backend])
+        self._judge = Judge(situation, _SHORT_RUN_ON_HOST if self.device.on_host else _SHORT_RUN)
 
     @cached_property
     def load(self) -> Load:

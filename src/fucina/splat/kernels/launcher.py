@@ -31,6 +31,8 @@ class Shapes:
 SHAPES = {
     "cpu": Shapes(".c", 8, 64, patch=64, digit_bits=11, depth_chunk=16384, tile_chunk=65536),
     "cuda": Shapes(".cu", 8, 8, patch=32, digit_bits=8, depth_chunk=2048, tile_chunk=4096),
+    # Within 32 KB of workgroup memory.
+    "webgpu": Shapes(".wgsl", 8, 8, patch=28, digit_bits=8, depth_chunk=2048, tile_chunk=2048),
 }
 EMIT_CHUNK = 256
 _DIGITS = 1 << SHAPES["cuda"].digit_bits
@@ -66,6 +68,7 @@ _SOURCES = {
     contracts.SURVEY: ("mapped", 128),
     contracts.RESAMPLE: ("mapped", 128),
 }
+_MOST_WEBGPU_THREADS = 256
 _LAYOUT = {
     name: getattr(layout, name)
     for name in (
@@ -93,6 +96,9 @@ class Launcher:
     def kernel(self, contract: Contract, **constants: Constant) -> Kernel:
         """A source may hold several kernels: a constant named after the one wanted picks it."""
         stem, threads = _SOURCES[contract]
+        if self.backend == "webgpu":  # It cannot include the headers in `shared`.
+            stem = contract.name if stem in ("mapped", "blend") else stem
+            threads = min(threads, _MOST_WEBGPU_THREADS)
         common: dict[str, Constant] = {
             contract.name.upper(): True,
             "KERNEL_NAME": contract.name,
@@ -112,10 +118,16 @@ class Launcher:
         return Kernel(contract, source, _LAYOUT | common | constants)
 
 
+def _threads(kernel: Kernel) -> int:
+    threads = kernel.constants["THREADS"]
+    assert isinstance(threads, int)
+    return threads
+
+
 def over_blocks(kernel: Kernel, blocks: int, /, **arguments: Buffer | int | None) -> Launch:
-    return kernel.bind(Grid((blocks,), _SOURCES[kernel.contract][1]), **arguments)
+    return kernel.bind(Grid((blocks,), _threads(kernel)), **arguments)
 
 
 def over_items(kernel: Kernel, items: int, /, **arguments: Buffer | int | None) -> Launch:
     """Bind a kernel that has a GPU thread for each item."""
-    return over_blocks(kernel, ceil_div(items, _SOURCES[kernel.contract][1]), **arguments)
+    return over_blocks(kernel, ceil_div(items, _threads(kernel)), **arguments)

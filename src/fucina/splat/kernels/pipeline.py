@@ -35,7 +35,8 @@ def _bytes_per_pair(launcher: Launcher) -> int:
 
 def room_for_pairs(needed: int, device: Device, launcher: Launcher) -> int:
     """Return the capacity to take when `needed` pairs did not fit."""
-    most = min(MAX_PAIRS, device.free_bytes() // _bytes_per_pair(launcher))
+    fitting = device.free_bytes() // _bytes_per_pair(launcher)
+    most = min(MAX_PAIRS, device.largest_operand // np.dtype(np.int32).itemsize, fitting)
     if needed > most:
         raise CapacityError(
             f"One view has {needed:,} pairs of a splat and a tile, and there is room for "

@@ -7,6 +7,7 @@ import numpy as np
 
 from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import Array, ceil_div
+from fucina.errors import CapacityError
 from fucina.splat.kernels import contracts, layout
 from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import over_items
@@ -78,6 +79,11 @@ class Model:
         """The splats that fit in its present buffers."""
         return self.parameters.shape[0] * GROUP
 
+    @property
+    def most_splats(self) -> int:
+        """The splats whose largest table a kernel of this device can be given."""
+        return self._device.largest_operand // (4 * max(ROWS) * GROUP) * GROUP
+
     def bytes_to_grow(self, splats: int, others_per_place: float) -> int:
         """Return the memory that so many splats need beyond today's, with the buffers of others.
 
@@ -141,7 +147,11 @@ class Model:
         return layout.from_groups(self._device.read(self._in_use(buffer)), self.count)
 
     def _allocate(self) -> None:
-        groups = ceil_div(self.count + self.count // _HEADROOM, GROUP)
+        if self.count > self.most_splats:
+            raise CapacityError(
+                f"{self._device.name} can train {self.most_splats:,} splats, not {self.count:,}."
+            )
+        groups = ceil_div(min(self.count + self.count // _HEADROOM, self.most_splats), GROUP)
         self._buffers = [self._device.allocate((groups, rows, GROUP), np.float32) for rows in ROWS]
         self.parameters, self.moments, self.statistics = self._buffers
 

@@ -53,6 +53,8 @@ class TargetPool:
         masked = any(view.mask for view in views)
         if nbytes is None:
             nbytes = min(POOL_BYTES, (device.free_bytes() if resident else available_memory()) // 4)
+        if resident:
+            nbytes = min(nbytes, device.largest_operand)
         fitting = int(np.clip(nbytes // ((4 + masked) * rows * pitch), 1, len(views)))
         self.holds_all, self.resident = fitting == len(views), resident
         self.ahead = 0 if self.holds_all else min(fitting // 4, _MOST_AHEAD)

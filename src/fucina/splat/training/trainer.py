@@ -176,9 +176,16 @@ class Trainer:
             with self._device.section("refinement"):
                 return choose_parents(survey, recipe, progress, limit, random)
 
-        parents = parents_within(max(self.schedule.most_splats(self.step), self.model.count))
+        allowed = min(self.schedule.most_splats(self.step), self.model.most_splats)
+        parents = parents_within(max(allowed, self.model.count))
         if len(parents) > self.model.capacity and not self._may_grow_to(len(parents)):
             parents = parents_within(self.model.capacity)
+        if len(parents) == self.model.most_splats and not self._memory_is_full:
+            self._memory_is_full = True
+            log.warning(
+                "Growth stops at %s splats, which fill the largest buffer of %s. Training goes on.",
+                *(f"{len(parents):,}", self._device.name),
+            )
         pairs, grows = self._pipeline.pairs, len(parents) > self.model.capacity
         if grows:
             del self._pipeline, self.program  # Frees their buffers before larger ones are taken.
