@@ -15,6 +15,7 @@ from fucina.llm.evidence.rig import Chunks, Rig
 from fucina.llm.formats import F16, F32, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0, Format
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.variants import JOB_NAME, stages
+from fucina.llm.kernels.webgpu.layout import PACKED_FORMATS
 from fucina.llm.quantiser import cases as quantiser
 
 STEPS: tuple[Chunks, ...] = ([(300, 1)], [(240, 37), (0, 3), (530, 1)], [(0, 70), (31, 69)])
@@ -27,7 +28,7 @@ _ATTEND = ops.Attend(BATCH, ANY, kv(_HEADS), 0.125, 0, ANY)
 
 
 def cases(backend: str) -> Iterator[Case]:
-    for weight_format in FORMATS.values():
+    for weight_format in PACKED_FORMATS if backend == "webgpu" else FORMATS.values():
         yield Case(f"products and lookups in {weight_format}", partial(_format, weight_format))
     for pattern in _patterns():
         yield operation_case(pattern)
@@ -40,6 +41,7 @@ def cases(backend: str) -> Iterator[Case]:
         "product_tile": [_GATED],
         "attention_tile": [_ATTEND],
         "matvec_threads": [_ADDED],
+        "codes": [_GATED],
     }
     for stage in stages(backend):
         for variant in stage.variants[1:]:

@@ -30,19 +30,29 @@ class Load:
 
 def mean_cost(launch: Launch, op: ops.Operation, loads: Sequence[Load]) -> Cost:
     """`launch` is one of those of `op`, and ran once for each of `loads`."""
-    matrices = [each for each in _matrices(op) if each.data in launch.buffers.values()]
+    matrices = [each for each in _matrices(op) if _share(launch, each)]
     moved, computed = np.mean([_cost(launch, op, matrices, load) for load in loads], axis=0)
-    arithmetic: Arithmetic = "f32"
-    if launch.kernel.name in _HALF_PRODUCTS:
-        arithmetic = "f16"
-    elif any(each.format.quantised for each in matrices):
-        arithmetic = "i8"
+    arithmetic = _arithmetic(launch, matrices)
     shape = "prompt" if any(load.tokens > len(load.chunks) for load in loads) else "decode"
     if matrices:
         sizes = max(m.experts for m in matrices), sum(m.rows for m in matrices), matrices[0].columns
         formats = "+".join(dict.fromkeys(each.format.name for each in matrices))
         shape += f" {formats} {'×'.join(str(size) for size in sizes if size)}"
     return Cost(float(moved), float(computed), arithmetic, shape)
+
+
+def _share(launch: Launch, matrix: ops.Weights) -> float:
+    """Return how much of a matrix a launch has: all or none, unless it is too large to bind."""
+    parts = [buffer.nbytes for buffer in launch.buffers.values() if buffer.overlaps(matrix.data)]
+    return max(parts, default=0) / matrix.data.nbytes
+
+
+def _arithmetic(launch: Launch, matrices: Sequence[ops.Weights]) -> Arithmetic:
+    if launch.kernel.source.suffix == ".wgsl":
+        return "f32"
+    if launch.kernel.name in _HALF_PRODUCTS:
+        return "f16"
+    return "i8" if any(each.format.quantised for each in matrices) else "f32"
 
 
 def _cost(
@@ -52,13 +62,14 @@ def _cost(
     rows = load.outputs if at_head else load.tokens
     moved, computed = _activation_bytes(launch, op, rows), 0.0
     for matrix in matrices if rows else ():
+        share = _share(launch, matrix)
         if isinstance(op, ops.Lookup):
-            moved += rows * matrix.data.nbytes / matrix.rows
+            moved += share * rows * matrix.data.nbytes / matrix.rows
             continue
         used = op.used if isinstance(op, ops.MixExperts) and matrix.experts else 1
         # The experts that some token chooses, if routing is spread evenly.
-        moved += matrix.data.nbytes * (1 - (1 - used / max(matrix.experts, 1)) ** rows)
-        computed += 2 * rows * used * matrix.rows * matrix.columns
+        moved += share * matrix.data.nbytes * (1 - (1 - used / max(matrix.experts, 1)) ** rows)
+        computed += 2 * share * rows * used * matrix.rows * matrix.columns
     if isinstance(op, ops.Attend | ops.ProjectQkv) and "pool" in launch.buffers:
         heads, pool = op.kv.heads, op.kv.pool
         positions, pairs = _attended(op.window, load) if isinstance(op, ops.Attend) else (rows, 0)

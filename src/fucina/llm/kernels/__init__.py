@@ -25,6 +25,10 @@ def _open(device: Device, deterministic: bool) -> Backend:
         from fucina.llm.kernels.cuda import CudaBackend
 
         return CudaBackend(device, deterministic)
+    if device.backend == "webgpu":
+        from fucina.llm.kernels.webgpu import WebGpuBackend
+
+        return WebGpuBackend(device, deterministic)
     from fucina.llm.kernels.cpu import CpuBackend
 
     return CpuBackend(device)

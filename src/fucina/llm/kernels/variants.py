@@ -13,10 +13,15 @@ from fucina.evidence.variants import LAUNCH, Choices, Risk, Stage, Variant
 JOB_NAME = "llm"
 _chosen: WeakKeyDictionary[Device, Choices] = WeakKeyDictionary()
 
-_PRODUCTS = {"cpu": ("product", "project_qkv"), "cuda": ("matvec", "matmul", "to_halves")}
+_PRODUCTS = {
+    "cpu": ("product", "project_qkv"),
+    "cuda": ("matvec", "matmul", "to_halves"),
+    "webgpu": ("matvec", "matmul", "prepare_inputs"),
+}
 _ATTENTION = {
     "cpu": ("attend", "project_qkv"),
     "cuda": ("attend_tokens", "attend_runs", "attend_plain", "find_runs", "store_heads"),
+    "webgpu": ("attend", "merge_attention", "store_heads"),
 }
 _FUSION = (
     Variant("on", Risk.REORDERED_SUMS, "norms, gates and residuals inside their products"),
@@ -61,6 +66,29 @@ _TILES = {
             ("matvec",),
         ),
     ),
+    "webgpu": (
+        Stage(
+            "product_tile",
+            _sizes((64, 32), Risk.SAME_BITS, "{} tokens in a workgroup of a product"),
+            ("matmul",),
+        ),
+        Stage(
+            "matvec_threads",
+            (
+                Variant("auto", Risk.REORDERED_SUMS, "512 threads for few rows, else 256"),
+                *_sizes((512, 128, 256), Risk.REORDERED_SUMS, "up to {} threads for 32 rows"),
+            ),
+            ("matvec",),
+        ),
+        Stage(
+            "codes",
+            (
+                Variant("spliced", Risk.REORDERED_SUMS, "a code's bits are put into a float's"),
+                Variant("converted", Risk.REORDERED_SUMS, "a code is converted from an integer"),
+            ),
+            ("matvec", "matmul"),
+        ),
+    ),
 }
 
 
@@ -86,5 +114,7 @@ def choose(device: Device) -> Choices:
 
 
 def _kernel_names(folder: Path) -> set[str]:
+    if shaders := {path.stem: path.read_text(encoding="utf-8") for path in folder.glob("*.wgsl")}:
+        return {name for name, text in shaders.items() if f"\nfn {name}()" in text}
     sources = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.c*"))
     return set(re.findall(r"KERNEL void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", sources))

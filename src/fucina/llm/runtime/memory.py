@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fucina.device import Buffer
+from fucina.device import Buffer, Device
 from fucina.device.buffer import Shape, ceil_div
 from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
@@ -99,15 +99,20 @@ def plan_memory(
         sizes = placement.size, scratch_bytes, caches.state_length
         return MemoryPlan(context, pool_shape, kv_type, sequences, *sizes)
 
-    free = placement.backend.device.free_bytes()
-    free = free if limits.memory is None else min(free, limits.memory)
+    device = placement.backend.device
+    free = device.free_bytes() if limits.memory is None else min(device.free_bytes(), limits.memory)
+    # A kernel is given the whole pool, and all the states.
+    bindable = device.largest_operand // bytes_per_page * PAGE
+    if (limits.context or 1) > bindable:
+        raise _past_binding(device, limits.context or PAGE, bindable)
     # Scratch grows with the context, so it is measured for the longest that could be chosen.
-    ceiling = limits.context or min(longest, max(1, free // bytes_per_page) * PAGE)
+    ceiling = limits.context or min(longest, bindable, max(1, free // bytes_per_page) * PAGE)
     scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, limits.sequences, 0))
     spare = free - placement.size - scratch_bytes
     sequences = limits.sequences
     if state_bytes:
-        sequences = min(sequences, max(2, int(_STATES_SHARE * spare) // state_bytes))
+        for_states = min(int(_STATES_SHARE * spare), device.largest_operand)
+        sequences = min(sequences, max(2, for_states // state_bytes))
         spare -= sequences * state_bytes
     fitting = max(0, int(_DEFAULT_SHARE * spare) // bytes_per_page * PAGE)
     chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), sequences, scratch_bytes)
@@ -115,8 +120,17 @@ def plan_memory(
         raise _too_large(chosen, free, fitting)
     pages = chosen.pool_shape[0]
     wanted = min(sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
-    affordable = int(_SHARED_SHARE * spare) // (chosen.kv_bytes // pages)
+    for_pool = min(int(_SHARED_SHARE * spare), device.largest_operand)
+    affordable = for_pool // (chosen.kv_bytes // pages)
     return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), page_length))
+
+
+def _past_binding(device: Device, context: int, bindable: int) -> CapacityError:
+    return CapacityError(
+        f"The keys and values of a context of {context:,} tokens are more than the "
+        f"{format_bytes(device.largest_operand)} that a kernel on {device.name} can be given in "
+        f"one buffer. Those of {bindable:,} fit."
+    )
 
 
 def _too_large(plan: MemoryPlan, free: int, fitting: int) -> CapacityError:

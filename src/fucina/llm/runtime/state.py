@@ -69,7 +69,7 @@ class StateStore:
         """Name what decides the meaning of those bytes, apart from the model."""
         buffers = [home.pool for home in self._homes] + [states for _, states in self._states]
         return {
-            "backend": str([(h.device.backend, h.device.compiler.identity) for h in self._homes]),
+            "backend": str([(h.device.backend, h.device.toolchain) for h in self._homes]),
             "layers": str([home.layers for home in self._homes]),
             "layout": str([(buffer.dtype.name, buffer.shape[1:]) for buffer in buffers]),
         }

@@ -1,0 +1,17 @@
+// Mixes the outputs of a token's experts. Workgroup (x, y) has token x, and a thread a column.
+
+fn add_experts() {
+    let token = block.x;
+    let column = block.y * THREADS + thread;
+    if (token >= u32(op.count[0]) || column >= op.width) { return; }
+    var sum = 0f;
+    #unroll
+    for (var rank = 0u; rank < USED; rank++) {
+        sum += op.shares[token * USED + rank] * op.outputs[(token * USED + rank) * op.width + column];
+    }
+#if ACCUMULATE
+    op.out[token * op.width + column] += op.scale * sum;
+#else
+    op.out[token * op.width + column] = op.scale * sum;
+#endif
+}

@@ -1,0 +1,31 @@
+// What many kernels use. WGSL has no infinity, and a compiler may assume that there is no NaN.
+
+const LOWEST = -0x1.fffffep127f;
+
+fn ceil_div(value: u32, divisor: u32) -> u32 { return (value + divisor - 1) / divisor; }
+
+fn sum_of(v: vec4f) -> f32 { return (v.x + v.y) + (v.z + v.w); }
+
+fn max_of(v: vec4f) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
+
+// Returns the four halves in two words.
+fn widen(words: vec2u) -> vec4f {
+    return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+fn signed_bytes(word: u32) -> vec4f {
+    return vec4f(bitcast<vec4i>(vec4u(word) << vec4u(24, 16, 8, 0)) >> vec4u(24));
+}
+
+// The exponent is capped, so that it cannot overflow.
+fn sigmoid_of(x: vec4f) -> vec4f { return 1 / (1 + exp(min(-x, vec4f(80)))); }
+
+// Returns an integer that sorts as the float does.
+fn sort_key(value: f32) -> u32 {
+    let bits = select(bitcast<u32>(value), 0, bitcast<u32>(value) == 0x80000000);
+    return select(bits | 0x80000000, ~bits, bits >= 0x80000000);
+}
+
+fn from_sort_key(key: u32) -> f32 {
+    return bitcast<f32>(select(~key, key & 0x7fffffff, key >= 0x80000000));
+}

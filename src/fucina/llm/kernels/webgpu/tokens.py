@@ -1,0 +1,130 @@
+"""Lowers the operations at the two ends of a step, and the making of random weights."""
+
+import numpy as np
+
+from fucina.device import (
+    Contract,
+    Grid,
+    Launch,
+    Tolerance,
+    reads,
+    record_type,
+    scratch,
+    updates,
+    writes,
+)
+from fucina.device.buffer import ceil_div, round_up
+from fucina.llm.kernels.operations import ADJUSTMENT, SAMPLING, Lookup, Randomise, Sample, Turns
+from fucina.llm.kernels.webgpu.context import COUNT, POSITIONS, Context, kernel
+from fucina.llm.kernels.webgpu.matrices import MATRICES, WINDOW_SCALARS, matrix_terms, windows
+
+_THREADS = 256
+_WORDS_OF_A_THREAD = 64
+_ENTRY = record_type("Entry", token=np.int32, score=np.float32)
+
+_LOOKUP = Contract(
+    "lookup",
+    (
+        COUNT,
+        POSITIONS,
+        reads("tokens", np.int32, ("capacity",)),
+        *MATRICES,
+        updates("out", np.float32, ("capacity", "COLUMNS"), tolerance=Tolerance(of_peak=2e-7)),
+    ),
+    {**WINDOW_SCALARS, "scale": float},
+)
+_TURNS = Contract(
+    "turns",
+    (
+        COUNT,
+        POSITIONS,
+        reads("frequencies", np.float64, ("pairs",)),
+        writes("out", np.float32, ("capacity", "size"), tolerance=Tolerance(of_peak=3e-7)),
+    ),
+    {"magnitude": float},
+)
+_SAMPLE = Contract(
+    "sample",
+    (
+        COUNT,
+        reads("logits", np.float32, ("capacity", "VOCABULARY")),
+        reads("settings", SAMPLING, ("capacity",)),
+        reads("adjustments", ADJUSTMENT, ("most_adjustments",)),
+        reads("masks", np.uint32, ("capacity", "ceil_div(VOCABULARY, 32)")),
+        scratch("adjusted", np.float32, ("capacity", "VOCABULARY")),
+        scratch("entries", _ENTRY, ("capacity", f"round_up(VOCABULARY, {8 * _THREADS})")),
+        writes("tokens", np.int32, ("capacity",)),
+    ),
+)
+_RANDOMISE = Contract(
+    "randomise",
+    (
+        reads("pattern", np.uint32, ("period",)),
+        reads("free", np.uint32, ("period",)),
+        writes("out", np.uint32, ("words",)),
+    ),
+    {"seed": int, "piece": int},
+)
+
+
+def lower_lookup(context: Context, op: Lookup) -> list[Launch]:
+    launches = []
+    for window in windows(context, [op.table]):
+        tables = [op.table, *filter(None, [op.position_table])]
+        constants, arguments = matrix_terms(context, tables, window)
+        if op.position_table:  # A token of any window may be at any position.
+            arguments["weights1"] = op.position_table.data
+        launch = kernel(_LOOKUP, **constants).bind(
+            Grid(op.out.shape[:1], _THREADS),
+            **arguments,
+            count=op.batch.count,
+            positions=op.batch.positions,
+            tokens=op.batch.tokens,
+            out=op.out,
+            scale=op.scale,
+        )
+        launches.append(launch)
+    return launches
+
+
+def lower_turns(op: Turns) -> Launch:
+    return kernel(_TURNS).bind(
+        Grid(op.out.shape[:1], 64),
+        count=op.batch.count,
+        positions=op.batch.positions,
+        frequencies=op.frequencies,
+        out=op.out,
+        magnitude=op.magnitude,
+    )
+
+
+def lower_sample(context: Context, op: Sample) -> Launch:
+    capacity, vocabulary = op.logits.shape
+    return kernel(_SAMPLE, VOCABULARY=vocabulary).bind(
+        Grid((capacity,), _THREADS),
+        count=op.count,
+        logits=op.logits,
+        settings=op.settings,
+        adjustments=op.adjustments,
+        masks=op.masks,
+        adjusted=context.workspace((capacity, vocabulary), np.float32),
+        entries=context.workspace((capacity, round_up(vocabulary, 8 * _THREADS)), _ENTRY),
+        tokens=op.tokens,
+    )
+
+
+def lower_randomise(context: Context, op: Randomise) -> list[Launch]:
+    """Each launch has as many whole patterns as the device binds."""
+    most = max(context.gpu.largest_operand // op.pattern.nbytes, 1) * op.pattern.shape[0]
+    pieces = (op.out[first : first + most] for first in range(0, op.out.shape[0], most))
+    return [
+        kernel(_RANDOMISE).bind(
+            Grid((ceil_div(out.shape[0], _THREADS * _WORDS_OF_A_THREAD),), _THREADS),
+            pattern=op.pattern,
+            free=op.free,
+            out=out,
+            seed=op.seed,
+            piece=piece,
+        )
+        for piece, out in enumerate(pieces)
+    ]
