@@ -1,5 +1,5 @@
 // Multiplies and adds in registers, to time arithmetic. A workgroup adds up PRODUCTS products of
-// ones for each of its `rounds`. A thread has enough separate sums to hide an instruction's latency.
+// ones for each of its `rounds`. A thread has enough separate sums to hide the latency.
 
 const SUMS = 8u;
 const AT_ONCE = 12u;

@@ -68,7 +68,7 @@ _SOURCES = {
     contracts.SURVEY: ("mapped", 128),
     contracts.RESAMPLE: ("mapped", 128),
 }
-_MOST_WEBGPU_THREADS = 256
+_WEBGPU_THREADS = {contracts.SCAN_DIGITS: 64, contracts.SCAN_PAIRS: 256, contracts.ORDER_TILES: 256}
 _LAYOUT = {
     name: getattr(layout, name)
     for name in (
@@ -98,7 +98,7 @@ class Launcher:
         stem, threads = _SOURCES[contract]
         if self.backend == "webgpu":  # It cannot include the headers in `shared`.
             stem = contract.name if stem in ("mapped", "blend") else stem
-            threads = min(threads, _MOST_WEBGPU_THREADS)
+            threads = _WEBGPU_THREADS.get(contract, threads)
         common: dict[str, Constant] = {
             contract.name.upper(): True,
             "KERNEL_NAME": contract.name,

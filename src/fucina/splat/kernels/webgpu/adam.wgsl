@@ -17,7 +17,9 @@ fn adam() {
         let gradient = op.gradients[parameter_at(row)];
         let value = parameter(row);
         let first = moment(row);
-        if (row < SH) { gain = adam_gain(step, row, moment(SECOND_MOMENTS + row), gradient * gradient); }
+        if (row < SH) {
+            gain = adam_gain(step, row, moment(SECOND_MOMENTS + row), gradient * gradient);
+        }
         adam_move(step, row, value, first, gradient, gain);
     }
 }

@@ -88,17 +88,21 @@ fn flush(first: u32, totals: Totals) {
         let field = (start + thread) % SUM_FIELDS;
         var sum = 0.0;
         #unroll
-        for (var s = 0u; s < SHARERS; s++) { sum += hits[3 * (s * RUN + index) + field / 4][field % 4]; }
+        for (var s = 0u; s < SHARERS; s++) {
+            sum += hits[3 * (s * RUN + index) + field / 4][field % 4];
+        }
         add_to_splat(batch_splats[first + index], field, sum);
     }
 }
 const_assert RUN * SUM_FIELDS % THREADS == 0;
 
 fn blend_run(first: u32) {
+    // Stores wait until every footprint is read: a compiler may not move loads past them.
+    var own: array<vec4f, RUN>;
     #unroll
-    for (var i = 0u; i < RUN; i++) {
-        hits[i * HITS_STRIDE + thread] = hit_backward(from_quads(batch[first + i]));
-    }
+    for (var i = 0u; i < RUN; i++) { own[i] = hit_backward(from_quads(batch[first + i])); }
+    #unroll
+    for (var i = 0u; i < RUN; i++) { hits[i * HITS_STRIDE + thread] = own[i]; }
     workgroupBarrier();
     let f = from_quads(batch[first + thread % RUN]);
     var totals: Totals;

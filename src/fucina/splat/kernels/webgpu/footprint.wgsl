@@ -25,7 +25,9 @@ fn to_quads(f: Footprint) -> Quads {
 
 fn from_quads(q: Quads) -> Footprint {
     let colour = vec3f(q[1].zw, q[2].x);
-    return Footprint(q[0].x, q[0].y, q[0].z, q[0].w, q[1].x, q[1].y, colour, q[2].y, q[2].z, q[2].w);
+    return Footprint(
+        q[0].x, q[0].y, q[0].z, q[0].w, q[1].x, q[1].y, colour, q[2].y, q[2].z, q[2].w,
+    );
 }
 
 #if PACKED_SPLATS

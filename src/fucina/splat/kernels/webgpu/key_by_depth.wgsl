@@ -1,4 +1,4 @@
-// Keys unordered pairs, which have been sorted by splat, by their depth. A pair's value is its place.
+// Keys pairs, which have been sorted by splat, by their depth. A pair's value is its place.
 
 fn key_by_depth() {
     let i = i32(block.x * THREADS + thread);

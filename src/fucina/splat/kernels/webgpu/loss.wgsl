@@ -1,10 +1,10 @@
 // The loss and its gradient in one pass: L1 and SSIM of each colour over the step's background, and
 // L1 of alpha. A workgroup has one channel of a square of PATCH pixels.
 //
-// The gradient at a pixel needs the SSIM of every window that holds it, so a workgroup works out the
-// windows within RADIUS of its patch, from the pixels within twice that. There are four blurs: down,
-// across, across, down. In each, a thread has a run of outputs, loads each input once for all of
-// them, and holds them in registers until the one tile of workgroup memory is free.
+// The gradient at a pixel needs the SSIM of every window that holds it, so a workgroup works out
+// the windows within RADIUS of its patch, from the pixels within twice that. There are four blurs:
+// down, across, across, down. In each, a thread has a run of outputs, loads each input once for all
+// of them, and holds them in registers until the one tile of workgroup memory is free.
 //
 // SSIM_FORWARD stops after two blurs, of the patch's own windows alone, and leaves their slopes in
 // memory. SSIM_BACKWARD goes on from there.
@@ -37,22 +37,25 @@ fn find_patch() {
 }
 
 fn within(place: vec2i, size: vec2i) -> bool { return all(vec2u(place) < vec2u(size)); }
-fn in_image(place: vec2i) -> bool { return within(place, vec2i(op.step[0].width, op.step[0].height)); }
+fn image_size() -> vec2i { return vec2i(op.step[0].width, op.step[0].height); }
+fn in_image(place: vec2i) -> bool { return within(place, image_size()); }
 fn pixel_at(place: vec2i) -> u32 { return u32(place.y) * op.pitch + u32(place.x); }
 
 // Returns the column and the row of an index into a square.
 fn unflatten(index: u32, side: u32) -> vec2i { return vec2i(vec2u(index % side, index / side)); }
 
-// Returns the render and the target. Outside the image they are zero, and where they are transparent
-// they are exactly the background.
+// Returns the render and the target. Outside the image they are zero, and where they are
+// transparent they are exactly the background.
 fn pictures_at(place: vec2i) -> vec2f {
     let inside = in_image(place);
     let pixel = select(0, pixel_at(place), inside);
     let plane = op.rows * op.pitch;
     let background = op.step[0].background[channel];
-    let render = fma(1 - op.image[3 * plane + pixel], background, op.image[channel * plane + pixel]);
+    let clear = 1 - op.image[3 * plane + pixel];
+    let render = fma(clear, background, op.image[channel * plane + pixel]);
     let excess = target_channel(channel, pixel) - background;
-    return select(vec2f(0), vec2f(render, fma(target_channel(3, pixel), excess, background)), inside);
+    let photograph = fma(target_channel(3, pixel), excess, background);
+    return select(vec2f(0), vec2f(render, photograph), inside);
 }
 
 // Returns whether the render and the target differ anywhere.
@@ -94,7 +97,7 @@ fn maps_of(both: vec2f) -> vec4f { return vec4f(both, dot(both, both), both.x * 
 
 fn blur(run: Run, of_pictures: bool) -> Outputs {
     // A Gaussian of sigma 1.5 that sums to 1.
-    const TAPS = array(0.266011725, 0.213005538, 0.109360690, 0.036000772, 0.007598758, 0.001028380);
+    const TAPS = array(0.266011725, 0.213005538, 0.10936069, 0.036000772, 0.007598758, 0.00102838);
     var sums = Outputs();
     if (!run.exists) { return sums; }
     #unroll
@@ -229,7 +232,8 @@ fn compare_colour(place: vec2i) -> vec2f {
     let both = pictures_at(corner + place);
     let by_ssim = dot(cells[cell_at(place)].xyz, vec3f(1, 2 * both.x, both.y));
     let excess = rounded(both.x) - rounded(both.y);
-    return vec2f(sign(excess) * op.step[0].l1_weight - op.step[0].ssim_weight * by_ssim, abs(excess));
+    let gradient = sign(excess) * op.step[0].l1_weight - op.step[0].ssim_weight * by_ssim;
+    return vec2f(gradient, abs(excess));
 }
 
 fn compare_alpha(pixel: u32) -> vec2f {

@@ -30,5 +30,6 @@ fn rate_of(step: Step, row: u32) -> f32 {
 
 // Returns the gain of all SH rows, given the sum of their squared gradients.
 fn adam_sh_gain(step: Step, sum_of_squares: f32) -> f32 {
-    return adam_gain(step, SH, moment(SECOND_MOMENTS + SH), sum_of_squares * (1.0 / (3 * HARMONICS)));
+    let mean_square = sum_of_squares * (1.0 / (3 * HARMONICS));
+    return adam_gain(step, SH, moment(SECOND_MOMENTS + SH), mean_square);
 }

@@ -1,5 +1,5 @@
 // Lists the pairs of a tile and a splat that reaches it, nearest splat first, as three kernels.
-// A splat's rank is its place in depth order. A workgroup has a chunk of ranks, one for each thread.
+// A splat's rank is its place in depth order. A workgroup has a chunk of ranks, one to a thread.
 // APPEND_PAIRS lists them in one kernel, in no order.
 #include "workgroup.wgsl"
 #view counts: u32 = chunk_pairs
@@ -66,14 +66,45 @@ fn owner_of(slot: u32) -> u32 {
     return owner;
 }
 
+struct Share {
+    chunk: u32,
+    first_pair: u32,
+    end_pair: u32,
+}
+
+// Large splats are often neighbours in depth, so the list is also cut into windows, one more than
+// there are workgroups beyond the chunks. A workgroup has those splats of one chunk whose first
+// pairs lie in one window: the first workgroups start with a chunk, and the others with a window.
+fn own_share(chunks: u32) -> Share {
+    const LEAST_WINDOW = 4096u;
+    let pairs = u32(op.state[0].pairs);
+    let window = max(pairs / (blocks.x - chunks + 1) + 1, LEAST_WINDOW);
+    if (block.x < chunks) {
+        let first = op.counts[block.x];
+        return Share(block.x, first, min((first / window + 1) * window, pairs));
+    }
+    let first = min(block.x - chunks + 1, pairs / window + 1) * window;
+    var chunk = 0u; // The last that starts before the window.
+    var end = select(0, chunks, first < pairs);
+    while (chunk + 1 < end) {
+        let middle = (chunk + end) / 2;
+        if (op.counts[middle] < first) { chunk = middle; } else { end = middle; }
+    }
+    return Share(chunk, first, min(first + window, pairs));
+}
+
 // The splats' tile columns are lined up in slots, and dealt out one to a thread. So one large splat
 // among small ones keeps every thread busy, and neighbouring threads write neighbouring pairs.
 fn emit_pairs() {
     let splats = u32(op.state[0].splats);
-    let rank = block.x * CHUNK + thread;
-    if (op.state[0].overflow != 0 || block.x * CHUNK >= splats) { return; }
+    let share = own_share((splats + CHUNK - 1) / CHUNK);
+    if (share.first_pair >= share.end_pair) { return; } // As after an overflow.
+    let rank = share.chunk * CHUNK + thread;
+    let count = select(0, op.pair_counts[min(rank, splats - 1)], rank < splats);
+    let start = op.counts[share.chunk] + scan(count).before;
+    var next_pair = op.counts[share.chunk] + scan(select(0, count, start < share.first_pair)).total;
     var columns = Span();
-    if (rank < splats && op.pair_counts[rank] > 0) {
+    if (count > 0 && share.first_pair <= start && start < share.end_pair) {
         let splat = op.splat_ids[rank];
         let ellipse = load_ellipse(splat);
         columns = tile_columns(ellipse);
@@ -83,16 +114,15 @@ fn emit_pairs() {
     first_slots[thread] = slots.before;
     workgroupBarrier();
 
-    var next_pair = op.counts[block.x];
     for (var first_slot = 0u; first_slot < slots.total; first_slot += THREADS) {
         let slot = min(first_slot + thread, slots.total - 1);
         let index = owner_of(slot);
         let owner = owners[index];
         let column = owner.first_column + slot - first_slots[index];
         let rows = tile_rows(owner.ellipse, column);
-        let count = select(0, rows.end - rows.first, first_slot + thread < slots.total);
-        let pairs = scan(count);
-        for (var i = 0u; i < count; i++) {
+        let height = select(0, rows.end - rows.first, first_slot + thread < slots.total);
+        let pairs = scan(height);
+        for (var i = 0u; i < height; i++) {
             op.tile_keys[next_pair + pairs.before + i] = tile_at(rows.first + i, column);
             op.pair_splats[next_pair + pairs.before + i] = owner.splat;
         }

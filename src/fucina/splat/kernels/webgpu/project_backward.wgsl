@@ -74,7 +74,8 @@ fn spreads_backward(p: Projection, sums: Sums) -> mat2x3f {
     let per_line = 1 / s.variance_line;
     let by_covariance = sums.dx_dl * per_line * per_x;
     var by_y = sums.dl_dl * per_line * per_line * s.off_line + by_covariance * p.spread_x;
-    var by_x = sums.dx_dx * per_x * per_x * p.spread_x + by_covariance * s.off_line - s.slope * by_y;
+    var by_x = sums.dx_dx * per_x * per_x * p.spread_x + by_covariance * s.off_line;
+    by_x -= s.slope * by_y;
     if (ANTIALIAS) {
         // It also has half the logarithms of both undilated variances, less those of the dilated.
         let bare = shape_of(p, 0);

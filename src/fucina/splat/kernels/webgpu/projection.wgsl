@@ -51,7 +51,8 @@ fn shown_opacity(g: Gaussian, p: Projection) -> f32 {
 }
 
 fn project_gaussian(g: Gaussian, step: Step) -> Projection {
-    let axes = mat3x3f(vector(step.rotation[0]), vector(step.rotation[1]), vector(step.rotation[2]));
+    let rows = step.rotation;
+    let axes = mat3x3f(vector(rows[0]), vector(rows[1]), vector(rows[2]));
     let local = g.mean * axes + vector(step.translation);
     let size = image_size(step);
     let focal = vec2f(step.fx, step.fy);

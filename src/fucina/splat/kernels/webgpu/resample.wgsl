@@ -9,7 +9,9 @@ const HALF_ROOT = 0.70710678;
 
 fn split(side: f32) {
     let g = load_gaussian();
-    let squares = vec3f(dot(g.axes[0], g.axes[0]), dot(g.axes[1], g.axes[1]), dot(g.axes[2], g.axes[2]));
+    var squares: vec3f;
+    #unroll
+    for (var axis = 0; axis < 3; axis++) { squares[axis] = dot(g.axes[axis], g.axes[axis]); }
     let cut = (1 - HALF_ROOT) * squares / max(max(squares.x, squares.y), max(squares.z, 1e-30));
     let mean = g.mean + g.axes * (side * sqrt(cut * (2 - cut)));
     let scales = parameters3(SCALES) + log(1 - cut);

@@ -1,11 +1,13 @@
-// One pass of a stable radix sort, as three kernels. None waits for another workgroup, so none needs
-// a guarantee of progress. A workgroup has DIGITS threads: where it helps, thread d has digit d.
+// One pass of a stable radix sort, as three kernels. None waits for another workgroup, so none
+// needs a guarantee of progress. In the first and the last, thread d also looks after digit d.
 #include "workgroup.wgsl"
 #view count: u32
 #view counts: u32 = digit_counts
 #view digit_totals: u32
 
+#if !SCAN_DIGITS
 const_assert THREADS == DIGITS && CHUNK % THREADS == 0;
+#endif
 const KEYS_PER_THREAD = CHUNK / THREADS;
 
 #if COUNT_DIGITS
@@ -26,7 +28,9 @@ fn count_digits() {
     workgroupBarrier();
     #unroll
     for (var i = 0u; i < KEYS_PER_THREAD; i++) {
-        if (first + i * THREADS < count) { atomicAdd(&histogram[(keys[i] >> op.shift) % DIGITS], 1); }
+        if (first + i * THREADS < count) {
+            atomicAdd(&histogram[(keys[i] >> op.shift) % DIGITS], 1);
+        }
     }
     workgroupBarrier();
     op.counts[thread * op.chunks + block.x] = atomicLoad(&histogram[thread]);

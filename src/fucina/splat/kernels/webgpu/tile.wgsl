@@ -1,8 +1,8 @@
 // A tile's walk over its splats, and what one splat does to a thread's pixels.
 //
-// A workgroup of 32 has one tile of 8 x 8 pixels, so on most GPUs it is one subgroup and its barriers
-// cost nothing. A thread has two pixels of one column, four rows apart: each vec2f here is that pair.
-// Both passes run front to back. A pixel that has ended has a transmittance of zero.
+// A workgroup of 32 has one tile of 8 x 8 pixels, so on most GPUs it is one subgroup, whose
+// barriers are cheap. A thread has two pixels of one column, four rows apart: each vec2f here is
+// that pair. Both passes run front to back. A pixel that has ended has a transmittance of zero.
 #include "floats.wgsl"
 #include "footprint.wgsl"
 #include "workgroup.wgsl"

@@ -15,12 +15,12 @@ fn scan(value: u32) -> Scanned {
     workgroupBarrier(); // An earlier call's readers have finished.
     if (lane == lanes - 1) { partial_sums[subgroup] = inclusive; }
     workgroupBarrier();
-    var sums = Scanned(inclusive - value, 0);
-    for (var other = 0u; other < subgroups; other++) {
-        sums.before += select(0, partial_sums[other], other < subgroup);
-        sums.total += partial_sums[other];
+    var sums = vec2u(0);
+    for (var other = lane; other < subgroups; other += lanes) {
+        sums += partial_sums[other] * vec2u(u32(other < subgroup), 1);
     }
-    return sums;
+    sums = subgroupAdd(sums);
+    return Scanned(sums.x + inclusive - value, sums.y);
 }
 
 fn add_up(value: f32) -> f32 {
@@ -29,8 +29,10 @@ fn add_up(value: f32) -> f32 {
     if (lane == 0) { partial_sums[subgroup] = bitcast<u32>(part); }
     workgroupBarrier();
     var total = 0.0;
-    for (var other = 0u; other < subgroups; other++) { total += bitcast<f32>(partial_sums[other]); }
-    return total;
+    for (var other = lane; other < subgroups; other += lanes) {
+        total += bitcast<f32>(partial_sums[other]);
+    }
+    return subgroupAdd(total);
 }
 
 #else
