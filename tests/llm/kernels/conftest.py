@@ -2,7 +2,7 @@ import pytest
 
 from tests.llm.kernels.rig import Rig
 
-# In software, each WGSL kernel takes up to a second to compile. `test_webgpu.py` is the quick part.
+# In software, a WGSL kernel is slow to compile. The quick tests are in `test_webgpu_*.py`.
 WEBGPU = pytest.param("webgpu", marks=pytest.mark.slow)
 
 

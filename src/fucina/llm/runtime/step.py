@@ -46,9 +46,9 @@ class Bump:
 def input_type(capacity: int, outputs: int) -> np.dtype[np.void]:
     """All that the host says about a step, as one record that one copy carries."""
     per_token = [(name, np.int32, (capacity,)) for name in ("tokens", "positions", "sequences")]
-    per_output = [("rows", np.int32, (outputs,)), ("settings", ops.SAMPLING, (outputs,))]
+    settings = "settings", ops.SAMPLING, (outputs,)  # First: WGSL aligns them to their size.
     counts = [(name, np.int32, (1,)) for name in ("count", "output_count")]
-    return np.dtype([*per_token, *per_output, *counts])
+    return np.dtype([settings, *per_token, ("rows", np.int32, (outputs,)), *counts])
 
 
 class Step:

@@ -1,8 +1,8 @@
 // A product for few tokens, bound by memory. Workgroup (x, y) has output row x and tile y.
 //
 // Eight neighbouring threads, a slice, have the tile's quads; each slice takes every SLICES-th
-// group. A thread reads its input straight from memory, so nothing waits before the weights are
-// asked for. An RMS norm's factor is found on the way, and applied to the sums.
+// run of columns. A thread reads its input straight from memory, so nothing waits before the weights
+// are asked for. An RMS norm's factor is found on the way, and applied to the sums.
 #include "products.wgsl"
 
 #if NORMED
@@ -11,19 +11,24 @@
 
 const SLICES = THREADS / QUADS;
 
-// A group's input, as quartets.
-alias Inputs = array<vec4f, 8>;
+// The quartets of columns in a run: enough for four loads of weights, or more, to be under way.
+#if QUANTISED
+const RUN = 8;
+#else
+const RUN = 2;
+#endif
+alias Inputs = array<vec4f, RUN>;
 
 var<private> squares: f32;
 
-fn load_inputs(start: u32, group: u32) -> Inputs {
+fn load_inputs(start: u32, first: u32) -> Inputs {
     var inputs: Inputs;
     #unroll
-    for (var i = 0u; i < 8; i++) {
-        let x = op.x[start + 8 * group + i];
+    for (var i = 0u; i < RUN; i++) {
+        let x = op.x[start + first + i];
 #if NORMED
         squares = squares + x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-        inputs[i] = x * op.norm_weight[8 * group + i];
+        inputs[i] = x * op.norm_weight[first + i];
 #else
         inputs[i] = x;
 #endif
@@ -31,8 +36,11 @@ fn load_inputs(start: u32, group: u32) -> Inputs {
     return inputs;
 }
 
-fn slot_product(matrix: u32, slot: Slot, inputs: Inputs) -> vec4f {
+// `first` is the run's first quartet in its row.
+fn run_product(matrix: u32, tile: u32, first: u32, inputs: Inputs) -> vec4f {
+    let slot = slot_at(matrix, tile, first / 8, thread % QUADS);
     var sums = vec4f();
+#if QUANTISED
     #unroll
     for (var span = 0u; span < 2; span++) {
         var products = vec4f();
@@ -47,17 +55,22 @@ fn slot_product(matrix: u32, slot: Slot, inputs: Inputs) -> vec4f {
         sums += steps.scale * products;
         if (format_of(matrix).has_minimum) { sums += steps.minimum * sum_of(x); }
     }
+#else
+    #unroll
+    for (var i = 0u; i < RUN; i++) {
+        sums = multiply_add(sums, load_quartet(matrix, slot, first % 8 + i), inputs[i]);
+    }
+#endif
     return sums;
 }
 
 fn slice_sums(matrix: u32, tile: u32, start: u32) -> Sums {
-    let quad = thread % QUADS;
     var sums = Sums();
-    for (var group = thread / QUADS; group < GROUPS; group += SLICES) {
-        let inputs = load_inputs(start, group);
-        sums.own += slot_product(matrix, slot_at(matrix, tile, group, quad), inputs);
+    for (var first = thread / QUADS * RUN; first < 8 * GROUPS; first += SLICES * RUN) {
+        let inputs = load_inputs(start, first);
+        sums.own += run_product(matrix, tile, first, inputs);
 #if GATED
-        sums.gate += slot_product(1, slot_at(1, tile, group, quad), inputs);
+        sums.gate += run_product(1, tile, first, inputs);
 #endif
     }
     return sums;

@@ -26,7 +26,7 @@ POOLED_SUMS = replace(FLOAT_SUMS, relative=2**-11)
 
 _MOST_SINGLE_ROWS = 8
 """Up to so many rows of output for each matrix, every row reads the weights by itself."""
-_FEW_TILES = 512
+_FEW_TILES = 256
 """With fewer workgroups, a large GPU needs more threads in each to keep its memory busy."""
 
 _ROWS = reads("rows", np.int32, ("out_rows",), when="GATHERED")

@@ -136,7 +136,8 @@ fn list_tokens(bound: f32) -> f32 {
         #unroll
         for (var i = 0u; i < 8; i++) {
             if (scores[i] >= bound && scores[i] > LOWEST) {
-                op.entries[entry_at(listed)] = Entry(i32(first + i), scores[i]);
+                op.listed_tokens[entry_at(listed)] = i32(first + i);
+                op.listed_scores[entry_at(listed)] = scores[i];
                 listed++;
             } else if (!has_top_k()) {
                 others += mass_of(scores[i]);
@@ -150,7 +151,7 @@ fn list_tokens(bound: f32) -> f32 {
 fn measure_from(keys: vec4u, by_mass: bool) -> vec4f {
     var sums = vec4f();
     for (var i = 0u; i < listed; i++) {
-        let score = op.entries[entry_at(i)].score;
+        let score = op.listed_scores[entry_at(i)];
         let amount = select(1, mass_of(score), by_mass);
         sums += select(vec4f(), vec4f(amount), vec4u(sort_key(score)) >= keys);
     }
@@ -177,7 +178,7 @@ fn kept_mass(score: f32, least_key: u32) -> f32 {
 // none pass, that is the last with any mass.
 fn draw(least_key: u32) {
     var own = 0f;
-    for (var i = 0u; i < listed; i++) { own += kept_mass(op.entries[entry_at(i)].score, least_key); }
+    for (var i = 0u; i < listed; i++) { own += kept_mass(op.listed_scores[entry_at(i)], least_key); }
     masses[thread] = own;
     let goal = settings.uniform * workgroup_sum(vec4f(own)).x; // Its barriers make `masses` whole.
 
@@ -194,9 +195,8 @@ fn draw(least_key: u32) {
     if (thread != holder) { return; }
     running = 0;
     for (var i = 0u; i < listed && running <= left; i++) {
-        let entry = op.entries[entry_at(i)];
-        let mass = kept_mass(entry.score, least_key);
-        if (mass > 0) { op.tokens[block.x] = entry.token; }
+        let mass = kept_mass(op.listed_scores[entry_at(i)], least_key);
+        if (mass > 0) { op.tokens[block.x] = op.listed_tokens[entry_at(i)]; }
         running += mass;
     }
 }

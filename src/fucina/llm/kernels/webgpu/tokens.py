@@ -2,17 +2,7 @@
 
 import numpy as np
 
-from fucina.device import (
-    Contract,
-    Grid,
-    Launch,
-    Tolerance,
-    reads,
-    record_type,
-    scratch,
-    updates,
-    writes,
-)
+from fucina.device import Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.llm.kernels.operations import ADJUSTMENT, SAMPLING, Lookup, Randomise, Sample, Turns
 from fucina.llm.kernels.webgpu.context import COUNT, POSITIONS, Context, kernel
@@ -20,7 +10,7 @@ from fucina.llm.kernels.webgpu.matrices import MATRICES, WINDOW_SCALARS, matrix_
 
 _THREADS = 256
 _WORDS_OF_A_THREAD = 64
-_ENTRY = record_type("Entry", token=np.int32, score=np.float32)
+_LISTS = "capacity", f"round_up(VOCABULARY, {8 * _THREADS})"
 
 _LOOKUP = Contract(
     "lookup",
@@ -48,11 +38,12 @@ _SAMPLE = Contract(
     (
         COUNT,
         reads("logits", np.float32, ("capacity", "VOCABULARY")),
-        reads("settings", SAMPLING, ("capacity",)),
+        reads("settings", SAMPLING, ("capacity",), SAMPLING.itemsize),
         reads("adjustments", ADJUSTMENT, ("most_adjustments",)),
         reads("masks", np.uint32, ("capacity", "ceil_div(VOCABULARY, 32)")),
         scratch("adjusted", np.float32, ("capacity", "VOCABULARY")),
-        scratch("entries", _ENTRY, ("capacity", f"round_up(VOCABULARY, {8 * _THREADS})")),
+        scratch("listed_tokens", np.int32, _LISTS),
+        scratch("listed_scores", np.float32, _LISTS),
         writes("tokens", np.int32, ("capacity",)),
     ),
 )
@@ -100,6 +91,7 @@ def lower_turns(op: Turns) -> Launch:
 
 def lower_sample(context: Context, op: Sample) -> Launch:
     capacity, vocabulary = op.logits.shape
+    lists = capacity, round_up(vocabulary, 8 * _THREADS)
     return kernel(_SAMPLE, VOCABULARY=vocabulary).bind(
         Grid((capacity,), _THREADS),
         count=op.count,
@@ -108,7 +100,8 @@ def lower_sample(context: Context, op: Sample) -> Launch:
         adjustments=op.adjustments,
         masks=op.masks,
         adjusted=context.workspace((capacity, vocabulary), np.float32),
-        entries=context.workspace((capacity, round_up(vocabulary, 8 * _THREADS)), _ENTRY),
+        listed_tokens=context.workspace(lists, np.int32),
+        listed_scores=context.workspace(lists, np.float32),
         tokens=op.tokens,
     )
 
