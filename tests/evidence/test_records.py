@@ -41,6 +41,17 @@ def test_a_record_qualifies_its_own_job_and_backend_alone(one_thread):
     assert list(vulkan) == [("Language models", "vulkan")]
 
 
+@pytest.mark.parametrize("api", ["Metal", "Vulkan", "Vulkan, in software"])
+def test_each_api_of_webgpu_has_its_own_row_and_so_has_software(api):
+    machine = Machine("webgpu", f"A GPU through Metal through {api}", "A driver", "wgpu")
+    assert list(cells(check(machine, KERNEL))) == [("Language models", f"webgpu through {api}")]
+
+
+def test_an_adapter_qualifies_the_row_of_what_it_is(webgpu):
+    row = f"webgpu through {webgpu.api}" + ", in software" * ("llvmpipe" in webgpu.name)
+    assert list(cells(check(Machine.of(webgpu), KERNEL))) == [("Language models", row)]
+
+
 def test_a_simulator_qualifies_nothing(simulated):
     machine = Machine.of(simulated)
     timed = Record(

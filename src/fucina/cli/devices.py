@@ -24,8 +24,9 @@ def devices_command(threads: ThreadsOption = None, as_json: JsonOption = False) 
             entries.append({"device": backend, "usable": False, "reason": str(error)})
             rows.append((backend, f"Not usable. {error}"))
         else:
-            entries.append(
-                {"device": backend, "usable": True, "name": device.name, "free_bytes": free}
-            )
+            facts = {"name": device.name, "free_bytes": free, "standing": device.standing}
+            entries.append({"device": backend, "usable": True, **facts})
             rows.append((backend, f"{device.name}; {format_bytes(free)} free"))
+            if device.standing:
+                rows.append(("", device.standing))
     print_lines([json.dumps({"devices": entries})] if as_json else columns(rows))

@@ -100,6 +100,11 @@ class Device(ABC):
         return self.name
 
     @property
+    def standing(self) -> str:
+        """What of this backend has run, where a user should know of something that has not."""
+        return ""
+
+    @property
     def on_host(self) -> bool:
         """Whether its kernels run on the host's own cores."""
         return self.backend == "cpu" or self.software

@@ -17,7 +17,7 @@ from fucina.evidence.workload import Arithmetic, Case, Job
 
 ROW = 2**16
 _THREADS = {"cpu": 1, "cuda": 512, "webgpu": 256}
-_HOST_BYTES, _GPU_BYTES = 2**29, 2**32  # Many times the largest cache.
+_BYTES = {"cpu": 2**29, "cuda": 2**32, "webgpu": 2**32}  # Many times the largest cache.
 _SUM_WORDS = Contract(
     "sum_words",
     (
@@ -91,7 +91,7 @@ def sum_rows(device: Device, words: Buffer, sums: Buffer) -> Launch:
 
 def read_bandwidth(device: Device) -> float:
     """Return the bytes a second at which a kernel reads memory: the best of a few passes."""
-    wanted = _HOST_BYTES if device.on_host else _GPU_BYTES
+    wanted = _BYTES["cpu" if device.on_host else device.backend]
     rows = max(1, min(wanted, device.free_bytes() // 2, device.largest_operand) // (4 * ROW))
     words = device.allocate((rows, ROW), np.uint32)
     # Untouched pages would all be one page of zeros, which fits the cache.

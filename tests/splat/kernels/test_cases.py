@@ -49,7 +49,7 @@ def test_case(request, fixture, case):
     assert harness.launched
 
 
-@pytest.mark.parametrize("backend", ["cpu", "simulated"])
+@pytest.mark.parametrize("backend", ["cpu", "simulated", "webgpu"])
 def test_plain_sums_fail_the_check_of_compensated_ones(request, backend):
     with pytest.raises(CheckError, match=r"blend_backward\.sums"):
         raster_cases.compensated_sums(Harness(request.getfixturevalue(backend)))
@@ -61,16 +61,18 @@ def test_the_scalar_build_that_the_benchmark_compares_with():
         raster_cases.random_splats(45, 27, 203, Harness(scalar))
 
 
-def test_millions_of_keys_are_sorted(cuda):
+@pytest.mark.parametrize("backend", ["cuda", pytest.param("webgpu", marks=pytest.mark.slow)])
+def test_millions_of_keys_are_sorted(request, backend):
     """More chunks than one round of the scan takes."""
+    gpu = request.getfixturevalue(backend)
     count = 5_000_003
     keys = np.random.default_rng(0).integers(2**14, size=count, dtype=np.uint32)
-    launcher = Launcher(cuda.backend)
-    sort = RadixSort(cuda, launcher, count, 14, launcher.shapes.tile_chunk)
-    cuda.write(sort.unsorted.keys, keys)
-    cuda.write(sort.unsorted.values, np.arange(count, dtype=np.int32))
-    cuda.run(*sort.work(cuda.upload(np.array([count], np.int32))))
-    np.testing.assert_array_equal(cuda.read(sort.sorted.values), np.argsort(keys, kind="stable"))
+    launcher = Launcher(gpu.backend)
+    sort = RadixSort(gpu, launcher, count, 14, launcher.shapes.tile_chunk)
+    gpu.write(sort.unsorted.keys, keys)
+    gpu.write(sort.unsorted.values, np.arange(count, dtype=np.int32))
+    gpu.run(*sort.work(gpu.upload(np.array([count], np.int32))))
+    np.testing.assert_array_equal(gpu.read(sort.sorted.values), np.argsort(keys, kind="stable"))
 
 
 def test_more_pairs_than_32_bits_count_are_refused(cpu):

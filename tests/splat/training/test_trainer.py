@@ -3,8 +3,11 @@ from dataclasses import replace
 import pytest
 
 from fucina.device.cpu import CpuDevice
+from fucina.errors import CapacityError
 from fucina.evidence.variants import Choices
 from fucina.splat.evaluation import evaluate, over_background, premultiply
+from fucina.splat.kernels.launcher import Launcher
+from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.kernels.variants import stages
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
@@ -141,3 +144,16 @@ def test_the_limit_on_splats_holds_from_the_start(cpu, scene, limit):
         trainer.advance(25)
         counts.append(trainer.model.count)
     assert max(counts) == limit
+
+
+def test_no_buffer_outgrows_what_a_kernel_can_be_given(cpu, scene, monkeypatch, caplog):
+    monkeypatch.setattr(cpu, "largest_operand", 90_000)
+    trainer = start(cpu, scene, steps=400)
+    finish(trainer)
+    assert trainer.model.count == trainer.model.capacity == 288
+    assert caplog.text.count("Growth stops at 288 splats") == 1
+    assert max(trainer.model.moments.nbytes, trainer.targets.buffer.nbytes) <= 90_000
+    assert room_for_pairs(20_000, cpu, Launcher("cpu")) == 22_500
+    monkeypatch.setattr(cpu, "largest_operand", 20_000)
+    with pytest.raises(CapacityError, match="can train 64 splats, not"):
+        start(cpu, scene)

@@ -14,6 +14,11 @@ WORKGROUP_BYTES = 32 << 10
 MOST_BUFFERS = 29
 """Apple's limits, which hold on every adapter. Of 31 buffers, two are for sizes and scalars."""
 
+_STANDINGS = {
+    "Vulkan": "Its kernels have passed their checks through Vulkan, on Mesa's lavapipe.",
+    "Metal": "Its kernels have never been run on Metal, only through Vulkan.",
+}
+
 
 class WebGpu(Device):
     backend = "webgpu"
@@ -24,3 +29,7 @@ class WebGpu(Device):
     """Of a workgroup."""
     lanes: range
     """The sizes that a subgroup may have. The driver picks one for each kernel."""
+
+    @property
+    def standing(self) -> str:
+        return f"{_STANDINGS[self.api]} `fucina check --device webgpu` tests them here."
