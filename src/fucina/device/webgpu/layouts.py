@@ -49,7 +49,7 @@ class Types:
         raise DeviceError(f"A #view is of numbers, vec2, vec4, atomics or arrays; not of {name}.")
 
     def _members(self, record: np.dtype[Any]) -> list[str]:
-        fields = [(name, *(record.fields or {})[name][:2]) for name in record.names or ()]
+        fields = [(name, *field[:2]) for name, field in dict(record.fields or ()).items()]
         ends = [offset for _, _, offset in fields[1:]] + [record.itemsize]
         members = []
         for (name, dtype, offset), end in zip(fields, ends, strict=True):

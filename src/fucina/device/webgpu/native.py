@@ -66,15 +66,17 @@ def wait(device: Any, submission: int) -> None:
     _checked.wgpuDevicePoll(device._internal, True, ffi.new("WGPUSubmissionIndex *", submission))
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
 def _note_status(status: int, message: Any, place: Any, unused: Any) -> None:
     ffi.cast("int *", place)[0] = status
+
+
+_ON_MAPPED = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_status)
 
 
 def read_staged(device: Any, staging: Any, submission: int, offset: int, target: Array) -> None:
     """Wait for the submission that fills a mappable buffer, and copy bytes out of it."""
     status, handle = ffi.new("int *"), staging._internal
-    callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, _note_status, status, ffi.NULL]
+    callback = [ffi.NULL, lib.WGPUCallbackMode_AllowProcessEvents, _ON_MAPPED, status, ffi.NULL]
     wait(device, submission)  # First, so that an interrupt leaves no callback behind.
     try:
         _checked.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, staging.size, callback)
