@@ -12,6 +12,7 @@ import fucina
 from fucina.cli.targets import jobs
 from fucina.device import Contract
 from fucina.device.cpu import CpuDevice
+from fucina.device.webgpu.gpu import FEATURES, WebGpu
 from fucina.errors import CapacityError
 from fucina.evidence import check
 from fucina.evidence.check import Task, run_apart
@@ -134,6 +135,14 @@ class UncompiledCpu(Uncompiled, CpuDevice):
         pass
 
 
+class UncompiledWebGpu(Uncompiled, WebGpu):
+    backend, api, most_threads = "webgpu", "Vulkan", 256
+    features, lanes = frozenset(FEATURES), range(4, 129)
+
+    def _blocks(self, launch):
+        pass
+
+
 def contracts_in_the_package():
     names = set()
     for module in pkgutil.walk_packages([str(PACKAGE)], "fucina."):
@@ -160,6 +169,12 @@ def test_every_kernel_and_variant_in_the_package_has_a_case():
         assert len(defined) > 20
         assert set(defined) - here == set()
         launched |= here
+    for job in jobs().values():
+        stages, cases = job.stages("webgpu"), list(job.cases("webgpu"))
+        for case in cases:
+            launched.update(Task(job, case, Choices(stages)).run(UncompiledWebGpu()).kernels)
+        named = {pair for case in cases for pair in case.variants.items()}
+        assert {(s.name, v.name) for s in stages for v in s.variants[1:]} <= named
     assert contracts_in_the_package() - launched == set()
 
 
