@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fucina.errors import UnsupportedError
@@ -16,7 +17,7 @@ from fucina.llm.formats import F16, F32, IQ2_XXS, Q4_0, Q6_K, Q8_0
 from fucina.llm.kernels import backend_for
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels import webgpu as package
-from tests.llm.kernels.rig import Rig
+from tests.llm.kernels.rig import Rig, Sequences
 from tests.llm.kernels.test_sampling import sample
 
 CASES = list(JOB.cases("webgpu"))
@@ -100,6 +101,21 @@ def test_the_longest_search_of_a_large_vocabulary(webgpu):
     """A software adapter ends an invocation's loops after 65,535 turns."""
     rig = Rig(webgpu)
     sample(rig, rig.normal(2, 262144), [(7, 1.3, 2.0)], top_k=5000, top_p=0.9)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8], ids=["f16", "q8_0"])
+def test_values_past_the_range_of_the_pool_are_not_clamped(webgpu, dtype):
+    rig, heads = Rig(webgpu), Heads(1, 1, 32)
+    step, plain = Sequences(rig, ONE), rig.affine(F16, 32, 32)[0]
+    huge = replace(plain, bias=rig.upload(np.full(32, 1e7, np.float32)))
+    layer = step.upload_pool(np.nan_to_num(step.empty_pool(heads), nan=1), heads, dtype)
+    inputs = step.batch, rig.rows(rig.normal(1, 32)), rig.norm("rms", 32)[0]
+
+    rig.execute(ops.ProjectQkv(*inputs, plain, plain, huge, None, layer, rig.output(1, 32)))
+
+    ((key, value),) = step.read_pool(layer)[step.slots(step.sequences, step.positions)]
+    assert np.isfinite(key).all()
+    assert not np.isfinite(value).any()
 
 
 def test_a_format_without_kernels_is_refused_by_name(webgpu):

@@ -75,7 +75,7 @@ _TILES = {
         Stage(
             "matvec_threads",
             (
-                Variant("auto", Risk.REORDERED_SUMS, "512 threads for few rows, else 256"),
+                Variant("auto", Risk.REORDERED_SUMS, "256 threads; on Vulkan, 512 for few rows"),
                 *_sizes((512, 128, 256), Risk.REORDERED_SUMS, "up to {} threads for 32 rows"),
             ),
             ("matvec",),

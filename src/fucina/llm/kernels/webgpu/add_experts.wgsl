@@ -7,7 +7,8 @@ fn add_experts() {
     var sum = 0f;
     #unroll
     for (var rank = 0u; rank < USED; rank++) {
-        sum += op.shares[token * USED + rank] * op.outputs[(token * USED + rank) * op.width + column];
+        let assignment = token * USED + rank;
+        sum += op.shares[assignment] * op.outputs[assignment * op.width + column];
     }
 #if ACCUMULATE
     op.out[token * op.width + column] += op.scale * sum;

@@ -62,7 +62,9 @@ fn score_part(keys: u32, slot: u32) -> vec4f {
         if (OCTETS % 4 == 0 || octet < OCTETS) {
             let key = load_octet(keys, slot, octet);
             #unroll
-            for (var i = 0u; i < 8; i++) { part += queries[i * OCTETS + octet] * key[i / 4][i % 4]; }
+            for (var i = 0u; i < 8; i++) {
+                part += queries[i * OCTETS + octet] * key[i / 4][i % 4];
+            }
         }
     }
     return part;
@@ -142,12 +144,16 @@ fn attend() {
 
     stage_queries();
     own.top = vec4f(LOWEST);
-    for (var page = first_page; page <= reach.last / PAGE; page += SPLITS) { take_page(page, reach); }
+    for (var page = first_page; page <= reach.last / PAGE; page += SPLITS) {
+        take_page(page, reach);
+    }
     let all = join_subsets();
 
     for (var i = thread; i < HEAD_SIZE; i += THREADS) {
         var sum = vec4f();
-        for (var subset = 0u; subset < SUBSETS; subset++) { sum += subset_sums[subset * HEAD_SIZE + i]; }
+        for (var subset = 0u; subset < SUBSETS; subset++) {
+            sum += subset_sums[subset * HEAD_SIZE + i];
+        }
 #if SPLITS == 1
         finish(element_at(i), sum, all);
 #else

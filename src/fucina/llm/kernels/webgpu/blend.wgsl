@@ -10,7 +10,9 @@ fn blend() {
 
 #if NORMED
     var squares = 0f;
-    for (var i = first + thread; i < end; i += THREADS) { squares += op.x[start + i] * op.x[start + i]; }
+    for (var i = first + thread; i < end; i += THREADS) {
+        squares += op.x[start + i] * op.x[start + i];
+    }
     let norm = inverseSqrt(workgroup_sum(vec4f(squares)).x / f32(op.run) + op.epsilon);
 #endif
     for (var i = first + thread; i < end; i += THREADS) {

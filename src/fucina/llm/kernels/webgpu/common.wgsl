@@ -13,6 +13,16 @@ fn widen(words: vec2u) -> vec4f {
     return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
 }
 
+// Returns the nearest halves, or NaN past their range. WGSL's own packing may round towards zero,
+// and may give anything past the range.
+fn narrow(values: vec4f) -> vec2u {
+    let bits = bitcast<vec4u>(values);
+    let fits = (bits & vec4u(0x7fffffff)) < vec4u(0x477ff000); // 65,520 would round up.
+    let rounded = bitcast<vec4f>(select(vec4u(), (bits + 0x1000) & vec4u(0xffffe000), fits));
+    let nans = select(vec4u(0x7e00, 0x7e000000, 0x7e00, 0x7e000000), vec4u(), fits);
+    return vec2u(pack2x16float(rounded.xy), pack2x16float(rounded.zw)) | nans.xz | nans.yw;
+}
+
 fn signed_bytes(word: u32) -> vec4f {
     return vec4f(bitcast<vec4i>(vec4u(word) << vec4u(24, 16, 8, 0)) >> vec4u(24));
 }

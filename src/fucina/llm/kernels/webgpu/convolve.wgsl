@@ -28,7 +28,8 @@ fn convolve() {
 
     var sums = vec4f();
     for (var tap = 0u; tap < TAPS && within; tap++) {
-        sums += op.filters[tap * CHANNEL_QUARTETS + quartet] * earlier_input(token, EARLIER - tap, quartet);
+        let input = earlier_input(token, EARLIER - tap, quartet);
+        sums += op.filters[tap * CHANNEL_QUARTETS + quartet] * input;
     }
     sums *= sigmoid_of(sums);
     let norm = inverseSqrt(sum_of(workgroup_sum(sums * sums)) + 1e-6);

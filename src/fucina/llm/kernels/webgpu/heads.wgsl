@@ -1,4 +1,5 @@
 // Turns four neighbouring elements of a head, and puts them in a pool of floats.
+#include "common.wgsl"
 #include "pages.wgsl"
 
 #if TURNED
@@ -24,7 +25,7 @@ fn store_in_pool(quartet: vec4f, token: u32, head: u32, element: u32) {
     let start = head_page(token, position / PAGE, head) / (KV_BITS / 8);
     let index = start + (position % PAGE * HEAD_SIZE + element) / 4;
 #if KV_BITS == 16
-    op.pool[index] = vec2u(pack2x16float(quartet.xy), pack2x16float(quartet.zw));
+    op.pool[index] = narrow(quartet);
 #else
     op.pool[index] = quartet;
 #endif

@@ -1,6 +1,6 @@
-// A token's row of the table, and its position's. A workgroup has a token, and a thread four columns.
+// A token's row of the table, and its position's. A workgroup has a token; a thread, four columns.
 //
-// A launch has `op.tiles` tiles of the table from `op.first_tile` on, and leaves other tokens alone.
+// A launch has `op.tiles` tiles of the table from `op.first_tile` on, and skips other tokens.
 #include "tiles.wgsl"
 
 fn load_row(matrix: u32, row: u32, column: u32) -> vec4f {

@@ -52,9 +52,8 @@ fn stage_weights(share: Share, expert: u32, group: u32) {
 }
 
 fn panel_columns(quartet: u32, quad: u32) -> mat4x4f {
-    let stride = 2u * PANEL_QUADS;
-    let at = 4 * quartet * stride + quad;
-    return mat4x4f(panels[at], panels[at + stride], panels[at + 2 * stride], panels[at + 3 * stride]);
+    let at = (4 * quartet + vec4u(0, 1, 2, 3)) * 2 * PANEL_QUADS + quad;
+    return mat4x4f(panels[at.x], panels[at.y], panels[at.z], panels[at.w]);
 }
 
 fn matmul() {
@@ -96,7 +95,8 @@ fn matmul() {
     }
 
     // The sums move up, so that no index into them depends on the loop.
-    for (var member = first_member + token; member < min(first_member + token + 4, members); member++) {
+    let end = min(first_member + token + 4, members);
+    for (var member = first_member + token; member < end; member++) {
         let out_row = row_of(expert, member);
         finish(share, expert, quad, out_row, Sums(firsts[0], seconds[0]));
 #if !GATED

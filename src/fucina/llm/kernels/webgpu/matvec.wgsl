@@ -1,8 +1,8 @@
 // A product for few tokens, bound by memory. Workgroup (x, y) has output row x and tile y.
 //
 // Eight neighbouring threads, a slice, have the tile's quads; each slice takes every SLICES-th
-// run of columns. A thread reads its input straight from memory, so nothing waits before the weights
-// are asked for. An RMS norm's factor is found on the way, and applied to the sums.
+// run of columns. A thread reads its input straight from memory, so nothing waits before the
+// weights are asked for. An RMS norm's factor is found on the way, and applied to the sums.
 #include "products.wgsl"
 
 #if NORMED

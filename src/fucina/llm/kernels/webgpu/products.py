@@ -155,9 +155,10 @@ def _matvec(context: Context, job: Job, routes: dict[str, Buffer]) -> Iterator[L
 
 
 def _matvec_threads(context: Context, job: Job, workgroups: int) -> int:
-    """Eight threads take a group of columns."""
+    """Eight threads take a group of columns. Metal allows a kernel fewer as it needs registers."""
     choice = context.choices["matvec_threads"]
-    most = int(choice) if choice != "auto" else 512 if workgroups < _FEW_TILES else 256
+    widened = workgroups < _FEW_TILES and context.gpu.api != "Metal"
+    most = int(choice) if choice != "auto" else 512 if widened else 256
     enough = 8 * power_of_two(ceil_div(job.matrices[0].columns, GROUP))
     return max(min(most, enough, context.gpu.most_threads), 64)
 

@@ -63,13 +63,19 @@ fn biases(matrix: u32, expert: u32, first_row: u32) -> vec4f {
     let at = expert * ROWS0 + min(first_row + vec4u(0, 1, 2, 3), vec4u(rows_of(matrix) - 1));
 #endif
 #if BIASED0
-    if (matrix == 0) { return vec4f(op.bias0[at.x], op.bias0[at.y], op.bias0[at.z], op.bias0[at.w]); }
+    if (matrix == 0) {
+        return vec4f(op.bias0[at.x], op.bias0[at.y], op.bias0[at.z], op.bias0[at.w]);
+    }
 #endif
 #if BIASED1
-    if (matrix == 1) { return vec4f(op.bias1[at.x], op.bias1[at.y], op.bias1[at.z], op.bias1[at.w]); }
+    if (matrix == 1) {
+        return vec4f(op.bias1[at.x], op.bias1[at.y], op.bias1[at.z], op.bias1[at.w]);
+    }
 #endif
 #if BIASED2
-    if (matrix == 2) { return vec4f(op.bias2[at.x], op.bias2[at.y], op.bias2[at.z], op.bias2[at.w]); }
+    if (matrix == 2) {
+        return vec4f(op.bias2[at.x], op.bias2[at.y], op.bias2[at.z], op.bias2[at.w]);
+    }
 #endif
     return vec4f();
 }
@@ -90,10 +96,10 @@ fn gelu_tanh(x: vec4f) -> vec4f { return x * sigmoid_of(1.59576912 * (x + 0.0447
 
 fn clamped_swiglu(x: vec4f) -> vec4f { return at_most(x, 7) * sigmoid_of(1.702 * at_most(x, 7)); }
 
-// What is not finite stays so, for the sampler to report. Some drivers' `tanh` overflows.
+// What is not finite stays so, for the sampler to report. A driver's own `tanh` may be coarse.
 fn soft_cap(x: vec4f, cap: f32) -> vec4f {
     let finite = (bitcast<vec4u>(x) & vec4u(0x7f800000)) != vec4u(0x7f800000);
-    return select(x, cap * tanh(within(x / cap, 15)), finite);
+    return select(x, cap * (2 * sigmoid_of(2 * x / cap) - 1), finite);
 }
 
 // The sums of a quad's rows, for one row of output.

@@ -112,9 +112,9 @@ fn compare_bests() -> u32 {
 
 // A token's probability over that of the best.
 fn mass_of(score: f32) -> f32 {
-    let gap = max(score, best - 100 * settings.temperature) - best;
-    let mass = select(exp(gap / settings.temperature), 0, score <= best - 100 * settings.temperature);
-    return select(mass, 1, score == best);
+    let negligible = best - 100 * settings.temperature;
+    let mass = exp((max(score, negligible) - best) / settings.temperature);
+    return select(select(0, mass, score > negligible), 1, score == best);
 }
 
 // Returns a score that every kept token reaches.
@@ -178,7 +178,9 @@ fn kept_mass(score: f32, least_key: u32) -> f32 {
 // none pass, that is the last with any mass.
 fn draw(least_key: u32) {
     var own = 0f;
-    for (var i = 0u; i < listed; i++) { own += kept_mass(op.listed_scores[entry_at(i)], least_key); }
+    for (var i = 0u; i < listed; i++) {
+        own += kept_mass(op.listed_scores[entry_at(i)], least_key);
+    }
     masses[thread] = own;
     let goal = settings.uniform * workgroup_sum(vec4f(own)).x; // Its barriers make `masses` whole.
 

@@ -2,7 +2,6 @@
 //
 // Workgroup (x, y) has head y of token x, counting through the queries, keys and values. A thread
 // has four of its elements.
-#include "common.wgsl"
 #include "heads.wgsl"
 #include "reduce.wgsl"
 
@@ -35,7 +34,7 @@ fn store_codes(quartet: vec4f, token: u32, head: u32) {
     if (thread % 8 == 0) {
         // A scale is half a word, and the other half may be another token's.
         let shift = word / 8 % 2 * 16;
-        let scale = pack2x16float(vec2f(peak / 127, 0));
+        let scale = narrow(vec4f(peak / 127, 0, 0, 0)).x;
         atomicAnd(&op.pool[start + CODE_WORDS + word / 16], ~(0xffffu << shift));
         atomicOr(&op.pool[start + CODE_WORDS + word / 16], scale << shift);
     }
@@ -55,12 +54,16 @@ fn store_heads() {
     if (VALUES_NORMED || !is_value) {
         quartet *= inverseSqrt(sum_of(squares) / HEAD_SIZE + op.epsilon);
     }
-    if (!is_value) { quartet *= select(op.key_weight[own], op.query_weight[own], head < QUERY_HEADS); }
+    if (!is_value) {
+        quartet *= select(op.key_weight[own], op.query_weight[own], head < QUERY_HEADS);
+    }
 #endif
     if (!is_value) { quartet = turn(quartet, token, 4 * own); }
 
     if (head < QUERY_HEADS) {
-        if (thread < QUARTETS) { op.queries[(token * QUERY_HEADS + head) * QUARTETS + own] = quartet; }
+        if (thread < QUARTETS) {
+            op.queries[(token * QUERY_HEADS + head) * QUARTETS + own] = quartet;
+        }
         return;
     }
 #if KV_BITS == 8

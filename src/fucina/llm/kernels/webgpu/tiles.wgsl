@@ -133,9 +133,9 @@ fn field(words: vec4u, first: u32, bits: u32, zero: u32) -> vec4f {
 #if SPLICED
     // In the fraction of a power of two, the bits count as they are: that spares a shift and a
     // conversion. The power comes from the host, since one instruction cannot take two literals.
-    let power = op.two_to_23 / f32(1u << (first % 16));
+    let power = bitcast<u32>(op.two_to_23) - ((first % 16) << 23);
     let moved = (words >> vec4u(first / 16 * 16)) & vec4u(mask << (first % 16));
-    return bitcast<vec4f>(moved | vec4u(bitcast<u32>(power))) - (power + f32(zero));
+    return bitcast<vec4f>(moved | vec4u(power)) - (bitcast<f32>(power) + f32(zero));
 #else
     return vec4f((words >> vec4u(first)) & vec4u(mask)) - f32(zero);
 #endif
@@ -171,7 +171,8 @@ fn load_codes(matrix: u32, slot: Slot, quartet: u32) -> Codes {
 
     let high = load_plane(matrix, slot, low_bits + quartet * high_bits / 8);
     let shift = quartet * high_bits % 8;
-    let raised = select(high >> vec4u(shift - low_bits), high << vec4u(low_bits - shift), shift < low_bits);
+    let least = min(shift, low_bits);
+    let raised = (high << vec4u(low_bits - least)) >> vec4u(shift - least);
     let mask = vec4u(0x01010101 * ((1u << low_bits) - 1));
     return Codes(((low.words >> vec4u(low.first)) & mask) | (raised & ~mask), 0);
 }

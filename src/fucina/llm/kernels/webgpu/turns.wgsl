@@ -30,7 +30,8 @@ fn phase_of(position: u32, frequency: vec2u) -> u32 {
     let upper = add_low(whole, high_product(position, rate.x));
     let words = array(position * rate.x, upper.x, upper.y, 0, 0);
     let first = u32(clamp(32 + shift, 0, 96));
-    return (words[first / 32] >> (first % 32)) | ((words[first / 32 + 1] << 1) << (31 - first % 32));
+    let bit = first % 32;
+    return (words[first / 32] >> bit) | ((words[first / 32 + 1] << 1) << (31 - bit));
 }
 
 fn cosine_and_sine(phase: u32) -> vec2f {
