@@ -23,7 +23,7 @@ from fucina.splat.training.targets import largest_sides
 
 _PIXELS_IN_A_CPU_ROUND = 700_000
 _LEAST_STEPS_ON_A_GPU = 10  # The wait at the end of a round must stay a small part of it.
-_SHORT_RUN = {"cpu": 40, "cuda": 2000}
+_SHORT_RUN_ON_HOST, _SHORT_RUN = 40, 2000
 
 
 def open_workload(
@@ -65,7 +65,7 @@ class _Training(Workload):
         width, height = (side // self._shrink for side in largest_sides(situation.views))
         self.interval = range(first, end)
         least, most = min(_LEAST_STEPS_ON_A_GPU, end - first), end - first
-        if self.device.backend == "cpu":
+        if self.device.on_host:
             least, most = 1, min(max(_PIXELS_IN_A_CPU_ROUND // max(width * height, 1), 1), most)
         self._lengths = [steps for steps in range(least, most + 1) if (end - first) % steps == 0]
         self.shorten_rounds(1)
@@ -78,7 +78,7 @@ class _Training(Workload):
             "pixels": f"{width} × {height}",
         }
         self.subject = Subject(situation.scene.path.resolve().name, "real", digests, settings)
-        self._judge = Judge(situation, _SHORT_RUN[self.device.backend])
+        self._judge = Judge(situation, _SHORT_RUN_ON_HOST if self.device.on_host else _SHORT_RUN)
 
     @cached_property
     def load(self) -> Load:
