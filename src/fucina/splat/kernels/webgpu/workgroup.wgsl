@@ -19,7 +19,8 @@ fn scan(value: u32) -> Scanned {
     for (var other = lane; other < subgroups; other += lanes) {
         sums += partial_sums[other] * vec2u(u32(other < subgroup), 1);
     }
-    sums = subgroupAdd(sums);
+    // With NVIDIA's driver 580, one subgroupAdd of this vector gives a wrong total.
+    sums = vec2u(subgroupAdd(sums.x), subgroupAdd(sums.y));
     return Scanned(sums.x + inclusive - value, sums.y);
 }
 
