@@ -32,6 +32,7 @@ from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.device.host import processor_name, usable_cores
 from fucina.llm.bench import shapes
 from fucina.llm.families import trace_graph
+from fucina.llm.families.shapes import SHAPES
 from fucina.llm.gguf import TensorInfo, lay_out, read_gguf, write_gguf
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.loading import start_engine
@@ -46,7 +47,7 @@ MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smol1700": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
-RANDOM = replace(shapes.SHAPES["1.7b"], layers=8)
+RANDOM = replace(SHAPES["1.7b"], layers=8)
 QUANTS = ("Q8_0", "Q4_0", "Q4_K_M")
 PROMPT, DECODE, BATCH, BATCH_STEPS = 256, 48, 8, 12
 TESTS = {"prompt": "Prompt", "decode": "Decoding", "batch": f"{BATCH} sequences"}

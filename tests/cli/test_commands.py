@@ -9,7 +9,7 @@ import pytest
 import fucina
 from fucina.cli.output import printable
 from fucina.device.cuda import nvidia_gpu_present
-from fucina.llm.bench import shapes
+from fucina.llm.families.shapes import SHAPES, Shape
 from tests.llm.ggufs import rewrite
 
 SHORT = ("--max-tokens", 12, "--device", "cpu")
@@ -99,7 +99,7 @@ def test_a_missing_gpu_is_an_error_and_devices_explains_it(command, artifact):
 
 
 def test_bench_says_whether_the_weights_are_real(command, artifact, monkeypatch):
-    monkeypatch.setitem(shapes.SHAPES, "small", shapes.Shape("Small", 2, 64, (4, 2, 16), 160, 384))
+    monkeypatch.setitem(SHAPES, "small", Shape("Small", 2, 64, (4, 2, 16), 160, 384))
     sizes = ("--prompt", 70, "--decode", 3, "--depth", 40, "--repeats", 2, "--device", "cpu")
     record = json.loads(command("bench", artifact, *sizes, "--batch", 3, "--json")[1])
     subject, real = record["subject"], record["results"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fucina.device
-from fucina.llm.bench import shapes
+from fucina.llm.families.shapes import SHAPES, Shape
 from fucina.llm.runtime import loading
 from fucina.llm.runtime.loading import LoadSettings
 from fucina.llm.server import catalogue
@@ -37,8 +37,8 @@ def test_a_model_too_large_is_refused_or_split_as_the_flags_say(
 
 
 def test_bench_reports_the_split_of_a_shape(command, gpu, monkeypatch):
-    small = shapes.Shape("Small", 2, 32, (1, 1, 32), 4096, 64, False, (4, 2), "qwen3moe")
-    monkeypatch.setitem(shapes.SHAPES, "small", small)
+    small = Shape("Small", 2, 32, (1, 1, 32), 4096, 64, False, (4, 2), "qwen3moe")
+    monkeypatch.setitem(SHAPES, "small", small)
     sizes = "--prompt", 0, "--decode", 1, "--repeats", 1, "--threads", 1, "--quant", "F16"
     status, out, _ = command("bench", "--shape", "small", *sizes, "--gpu-memory", "20M", "--json")
     assert not status

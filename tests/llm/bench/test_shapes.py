@@ -5,6 +5,7 @@ import pytest
 
 from fucina.llm.bench import shapes
 from fucina.llm.families import trace_graph
+from fucina.llm.families.shapes import SHAPES
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.cuda import layout
@@ -14,7 +15,7 @@ from fucina.llm.runtime.memory import Limits
 
 @pytest.mark.parametrize(("name", "gigabytes"), [("1.7b", 1.05), ("8b", 4.91), ("30b-a3b", 18.55)])
 def test_q4_k_m_shapes_have_the_size_of_llama_cpps_files(name, gigabytes):
-    shape = shapes.SHAPES[name]
+    shape = SHAPES[name]
     graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
     formats = shapes.choose_formats(graph, "Q4_K_M", shape)
     size = sum(formats[name].row_bytes(np.prod(dims)) for name, dims in graph.weights.items())
@@ -48,7 +49,7 @@ def test_the_cuda_layout_only_moves_the_bits_that_may_be_random(weight_format):
     ids=["narrow", "full-width"],
 )
 def test_random_weights_spread_tokens_over_all_experts_in_every_layer(cpu, smaller):
-    shape = replace(shapes.SHAPES["30b-a3b"], vocabulary=8192, **smaller)
+    shape = replace(SHAPES["30b-a3b"], vocabulary=8192, **smaller)
     quant = "Q4_0" if shape.hidden % 256 else "Q4_K_M"
     engine = shapes.random_engine(shape, quant, cpu, Limits(context=512))
     engine.step([Chunk(engine.pages.open(), list(range(512)))])

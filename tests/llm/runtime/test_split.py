@@ -10,10 +10,11 @@ import fucina
 from fucina.device import host
 from fucina.errors import CapacityError, InputError
 from fucina.llm.artifact import compile_artifact
-from fucina.llm.bench.shapes import SHAPES, choose_formats
+from fucina.llm.bench.shapes import choose_formats
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.compiler.stages import ExpertsStage, QkvStage
 from fucina.llm.families import build_graph
+from fucina.llm.families.shapes import SHAPES
 from fucina.llm.gguf import read_gguf
 from fucina.llm.kernels import backend_for
 from fucina.llm.runtime import loading, parts

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fucina.evidence.workload import Subject, digest_files
 from fucina.llm.artifact import quant_of
-from fucina.llm.bench.shapes import Shape
+from fucina.llm.families.shapes import Shape
 from fucina.llm.gguf import GgufFile
 
 

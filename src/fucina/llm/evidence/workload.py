@@ -22,6 +22,7 @@ from fucina.llm.evidence.cases import JOB, operation_case
 from fucina.llm.evidence.costs import Load, mean_cost
 from fucina.llm.evidence.patterns import describe
 from fucina.llm.families import build_graph
+from fucina.llm.families.shapes import find_shape
 from fucina.llm.formats import Format
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels import Backend, backend_for
@@ -69,7 +70,7 @@ def open_model(source: str, quant: str | None, device: Device, work: Round) -> "
 
 
 def open_shape(name: str, quant: str | None, device: Device, work: Round) -> "ModelWorkload":
-    shape, quant = shapes.find_shape(name), (quant or "Q8_0").upper()
+    shape, quant = find_shape(name), (quant or "Q8_0").upper()
     graph = shape.graph()
     formats = shapes.choose_formats(graph, quant, shape)
     return ModelWorkload(device, work, graph, formats, partial(shape_subject, shape, quant), None)

@@ -27,7 +27,14 @@ from fucina.llm.families.tensors import Tensor
 from fucina.llm.formats import FORMATS, can_unpack
 from fucina.llm.gguf import Metadata, TensorInfo
 
-__all__ = ["Tensor", "build_graph", "check_model_type", "convert_checkpoint", "trace_graph"]
+__all__ = [
+    "Tensor",
+    "build_graph",
+    "check_model_type",
+    "convert_checkpoint",
+    "has_tokenizer_by_class",
+    "trace_graph",
+]
 
 MODEL_TYPES = {
     "gemma3": gemma3.MULTIMODAL,
@@ -63,6 +70,12 @@ def check_model_type(values: Mapping[str, Any], origin: str) -> None:
     """Refuse a config.json of an unknown kind. That needs no look at any other file."""
     fields = Fields(values, origin)
     config.refuse_foreign_code(fields, MODEL_TYPES[_one_of(fields, "model_type", MODEL_TYPES)])
+
+
+def has_tokenizer_by_class(model_type: object) -> bool:
+    """Tell whether transformers takes its rules from a class, as it does with no type at all."""
+    family = MODEL_TYPES.get(str(model_type))
+    return family.tokenizer_by_class if family else model_type is None
 
 
 def convert_checkpoint(values: Mapping[str, Any], tensors: Tensors, origin: str) -> Converted:

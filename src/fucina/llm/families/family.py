@@ -20,7 +20,9 @@ class Family:
 
     `logits` builds the graph from GGUF's settings alone, so it serves files from any converter.
     `other_parts` are the modules that a checkpoint may have beside its text model, and `own_code`
-    is a class that checkpoints bring along although transformers has the same built in.
+    is a class that checkpoints bring along although transformers has the same built in. With
+    `tokenizer_by_class`, transformers cuts text by the rules of the class that the checkpoint
+    names, and not by those in its tokenizer.json.
     """
 
     architecture: str
@@ -28,3 +30,4 @@ class Family:
     logits: Callable[[GraphBuilder, Fields], Node]
     other_parts: tuple[str, ...] = ()
     own_code: str = ""
+    tokenizer_by_class: bool = False

@@ -66,4 +66,4 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     return blocks.head(graph, settings, graph.layer_norm(x, "output_norm", epsilon))
 
 
-GPT2 = Family("gpt2", _convert, _logits)
+GPT2 = Family("gpt2", _convert, _logits, tokenizer_by_class=True)

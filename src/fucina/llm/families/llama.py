@@ -49,6 +49,6 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
     return blocks.decoder(graph, settings, blocks.gated_feed_forward)
 
 
-LLAMA = Family("llama", _convert, _logits)
+LLAMA = Family("llama", _convert, _logits, tokenizer_by_class=True)
 MISTRAL = Family("llama", _convert_mistral, _logits)
 MIXTRAL = Family("llama", _convert_mixtral, _logits)

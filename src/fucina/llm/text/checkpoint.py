@@ -11,6 +11,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from fucina.errors import FormatError, StorageError, UnsupportedError, format_bytes
+from fucina.llm.families import has_tokenizer_by_class
 from fucina.llm.text import keys, splitting
 from fucina.llm.text.backend import (
     BYTE_TOKEN,
@@ -138,7 +139,7 @@ def _apply_class(backend: Backend, settings: Json, config: Json) -> None:
     For most models it takes tokenizer.json as it is. For the oldest types it keeps the vocabulary,
     and takes the rules for cutting text from the class that tokenizer_config.json names.
     """
-    if config.get("model_type") not in (None, "llama", "gpt2"):
+    if not has_tokenizer_by_class(config.get("model_type")):
         return
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     prefix = settings.get("add_prefix_space")
