@@ -1,5 +1,6 @@
 import hashlib
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 
 import fucina
 from fucina.cli import targets
-from fucina.evidence import audit, check, limits
+from fucina.evidence import audit, check, contention, limits
+from fucina.evidence.contention import Contention
 
 CPU = ("--device", "cpu", "--threads", 1)
 SHORT = ("--prompt", 8, "--decode", 2, *CPU)
@@ -86,10 +88,10 @@ def test_applied_choices_hold_for_later_runs_until_they_are_reset(
     report = tmp_path / "audit.html"
     assert command("audit", artifact, "--budget", 0.001, "--report", report, *SHORT)[0] == 0
     assert "tiny.gguf" in report.read_text()
-    assert launch() == "CpuProgram"
-    assert (
-        "use launch=single" in command("audit", artifact, "--budget", 0.001, "--apply", *SHORT)[2]
-    )
+    for contended, told in (True, "Nothing is stored"), (False, "use launch=single"):
+        assert launch() == "CpuProgram"
+        monkeypatch.setattr(contention, "watch", lambda _, c=contended: nullcontext(Contention(c)))
+        assert told in command("audit", artifact, "--budget", 0.001, "--apply", *SHORT)[2]
     assert launch() == "_OneByOne"
     listed = json.loads(command("check", "--list", "--json", *CPU)[1])["variants"]
     assert [each["variant"] for each in listed if each["state"] == "stored"] == ["launch=single"]
@@ -110,6 +112,7 @@ def test_applied_choices_hold_for_later_runs_until_they_are_reset(
         (("profile", "MODEL", "--trace", "."), "cannot be written as a file"),
         (("profile", "MODEL", "--variant", f"trns={TURNS}", "--seconds", 0.01), "no such kernel"),
         (("ab", "MODEL", "--variant", "adam=fused"), "the stages are launch, fusion"),
+        (("check", "--record", "MODEL"), "is no record or report"),
         (("audit", "--reset", "--apply"), "or --reset alone"),
         (("audit", "MODEL", "--record", "x", "--report", "x"), "two outputs"),
         (("check", "--job", "vision"), "no job named 'vision'"),

@@ -135,6 +135,19 @@ def test_a_variant_that_cannot_run_does_not_stop_it(clock, monkeypatch):
     assert (last.tier, last.reason) == ("not measured", "it could not run: No room in lego.")
 
 
+def test_only_what_beat_the_default_replaces_it(clock, monkeypatch):
+    def start(workload, choices):
+        if choices["backward"] == "tile":
+            raise UnsupportedError("No room.")
+        return PlantedRun(workload, choices)
+
+    monkeypatch.setattr(Planted, "start", start)
+    workload = planted(clock())
+    result = audit(workload, workload.defaults.plainest(), LIMITS, budget=120)
+    assert tiers(result)["backward=warp"] == "needs a full run"
+    assert "backward" not in result.accepted
+
+
 def test_a_stage_with_its_own_option_is_never_switched_on(clock):
     stages = [replace(stage("kv", "f16", "f32"), option="--kv")]
     workload = Planted(clock(), stages, {"kv": {"f16": 0.02, "f32": 0.01}})

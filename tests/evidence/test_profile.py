@@ -135,9 +135,11 @@ def test_a_gpu_that_others_use(monkeypatch, loads, contended, note):
     for name, answer in {"Init": bool, "Shutdown": bool, "DeviceGetHandleByPciBusId": str}.items():
         monkeypatch.setattr(nvml, f"nvml{name}", answer)
     monkeypatch.setattr(nvml, "nvmlDeviceGetUtilizationRates", rates)
-    monkeypatch.setattr(contention.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(contention, "time", SimpleNamespace(**vars(time) | {"sleep": bool}))
     monkeypatch.setattr(contention, "_seconds_of_others", lambda: 0)
-    gpu = SimpleNamespace(backend="cuda", bus_id=lambda: "0000:3B:00.0", synchronize=bool)
+    gpu = SimpleNamespace(
+        backend="cuda", on_host=False, bus_id=lambda: "0000:3B:00.0", synchronize=bool
+    )
     with contention.watch(gpu) as found:
         pass
     assert found.contended == contended

@@ -14,6 +14,7 @@ from fucina.evidence.ab import compare
 from fucina.evidence.gates import overall
 from fucina.evidence.variants import Choices, Edit, Risk
 from fucina.splat import kernels, train
+from fucina.splat.bearings import Bearings
 from fucina.splat.evidence import JOB, is_scene, open_workload
 from fucina.splat.evidence.costs import measure_load
 from fucina.splat.evidence.rig import make_camera, make_table
@@ -149,6 +150,19 @@ def test_the_estimate_of_hits_is_near_the_references_count(cpu):
     load = measure_load(cpu, Renderer(cpu, layout.from_table(table), 45, 27), [camera] * 2)
     hits = sum(np.count_nonzero(layer.alpha) for layer in reference.Picture(table, camera)._layers)
     assert load.hits == pytest.approx(hits, rel=0.05)
+
+
+def test_levelled_splats_of_any_format_start_in_their_scene(
+    cpu, workload, small_scene, scene, tmp_path
+):
+    splats = replace(workload.situation.snapshot.tables.splats(), antialiased=True)
+    bearings = Bearings.of_cameras([view.camera for view in scene.views("train")], splats.means)
+    levelled, moved = bearings.levelled(splats)
+    assert np.abs(levelled.means - splats.means).mean() > 0.2
+    save(tmp_path / "splats.spz", levelled, moved)
+    snapshot = open_workload(small_scene, cpu, tmp_path / "splats.spz").situation.snapshot
+    assert snapshot.settings.antialias
+    assert np.abs(snapshot.tables.splats().means - splats.means).mean() < 0.02
 
 
 def test_a_workload_starts_from_a_checkpoint_a_ply_or_their_folder(

@@ -57,6 +57,8 @@ def require_writable(*paths: Path | None) -> None:
         folder = next(parent for parent in path.parents or [path] if parent.exists())
         if (path.exists() and not path.is_file()) or not folder.is_dir():
             raise InputError(f"{path} cannot be written as a file. Choose another name.")
+        if path.exists() and path.suffix.lower() not in (".json", ".html"):
+            raise InputError(f"{path} exists, and is no record or report. Choose another name.")
         if not os.access(folder, os.W_OK):
             raise InputError(f"The folder {folder} cannot be written to.")
         if given.count(path) > 1:

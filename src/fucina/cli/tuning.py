@@ -211,7 +211,9 @@ def audit_command(
         if report:
             save(report, render_report(made))
         if apply:
-            kept = stored.store(workload.job, opened, result.accepted)
+            if others.contended:
+                log.warning("Nothing is stored from a contended audit. Run it on a quiet machine.")
+            kept = stored.store(workload.job, opened, {} if others.contended else result.accepted)
             names = ", ".join(f"{stage}={name}" for stage, name in kept.items())
             log.info("Later runs on %s use %s.", opened.hardware, names or "the default variants")
 

@@ -86,6 +86,7 @@ def audit(
         for part in _PASSES:
             search.make_pass(part)
         together = search.confirm()
+    search.prefer_untried_defaults()
     workload.shorten_rounds(1)
     trials = sorted(search.trials.values(), key=_rank)
     accepted = {t.stage: t.variant for t in trials if t.tier == "switch on now"}
@@ -176,6 +177,15 @@ class _Search:
                 reason = f"it won alone, but with the other winners {together.reason}"
                 self.trials[key] = replace(self.trials[key], tier="needs a full run", reason=reason)
         return together
+
+    def prefer_untried_defaults(self) -> None:
+        """To beat a slower start is no reason to replace a default that was not ruled out."""
+        for key in self._winners.items():
+            default = self._start.stage(key[0]).variants[0].name
+            trial = self.trials.get((key[0], default))
+            if trial and key[1] != default and trial.tier != "not worth it":
+                reason = f"it is faster, but was not shown to be as fast as {default}"
+                self.trials[key] = replace(self.trials[key], tier="needs a full run", reason=reason)
 
     def _left(self) -> float:
         return self._end - time.perf_counter()

@@ -59,7 +59,7 @@ def against_float64(
 
     def by_position(routing: Routing) -> Array:
         scored = divergences(interpret(file, tokens, routing)[-len(logits) :], logits)
-        return np.pad(scored, (len(tokens) - len(logits), 0)) / len(logits)
+        return np.pad(scored / len(logits), (len(tokens) - len(logits), 0))
 
     best, tried = Routing(), set[Tie]()
     errors = by_position(best)

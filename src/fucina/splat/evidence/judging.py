@@ -112,6 +112,7 @@ class Judge:
 
     def _score(self, splats: Splats, choices: Choices) -> float:
         views, truths = self._scored
+        splats = replace(splats, antialiased=self._situation.snapshot.settings.antialias)
         renderer = Renderer(self._device, splats, *largest_sides(views), choices)
         images = (renderer.render(view.camera) for view in views)
         scores = [

@@ -8,7 +8,7 @@ from fucina.device import Device
 from fucina.errors import InputError
 from fucina.evidence.variants import Choices
 from fucina.progress import log, progress
-from fucina.splat.formats import load
+from fucina.splat.formats import load_for_scene
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.renderer import Renderer
@@ -40,14 +40,13 @@ def warmed_up(device: Device, scene: Scene) -> Snapshot:
 
 def from_ply(device: Device, views: Sequence[View], path: Path) -> Snapshot:
     """Take finished splats as those of a late step. A few steps give the optimiser a state."""
-    splats = load(path)
+    splats = load_for_scene(path)
     if not len(splats) or not splats.finite().all():
         raise InputError(f"{path} has no splats to train, or some that are not finite.")
     size = scene_size(splats.means, [view.camera for view in views])
-    settings, tables = Settings(max_splats=len(splats)), Tables.untrained(splats)
-    return _advanced(
-        device, views, Snapshot(settings, Recipe(), size, _PLY_STEP, tables), _PLY_WARM_UP
-    )
+    settings = Settings(max_splats=len(splats), antialias=splats.antialiased)
+    snapshot = Snapshot(settings, Recipe(), size, _PLY_STEP, Tables.untrained(splats))
+    return _advanced(device, views, snapshot, _PLY_WARM_UP)
 
 
 def _advanced(device: Device, views: Sequence[View], snapshot: Snapshot, steps: int) -> Snapshot:

@@ -29,13 +29,13 @@ _SHORT_RUN_ON_HOST, _SHORT_RUN = 40, 2000
 def open_workload(
     scene: Path, device: Device, checkpoint: Path | None = None, max_resolution: int | None = None
 ) -> Workload:
-    """Start from a checkpoint, a `.ply` or a run's folder; without one, from a short warm-up."""
+    """Start from a checkpoint, splats or a run's folder; without one, from a short warm-up."""
     if checkpoint is not None and checkpoint.is_dir():
         found = [p for name in (CHECKPOINT_NAME, RESULT_NAME) if (p := checkpoint / name).exists()]
         if not found:
             raise InputError(f"{checkpoint} holds neither {CHECKPOINT_NAME} nor {RESULT_NAME}.")
         checkpoint = found[0]
-    if checkpoint is None or checkpoint.suffix.lower() == ".ply":
+    if checkpoint is None or checkpoint.suffix.lower() != ".npz":
         loaded = load_scene(scene, max_resolution, hold_out=True)
         views = loaded.views("train")
         snapshot = from_ply(device, views, checkpoint) if checkpoint else warmed_up(device, loaded)
