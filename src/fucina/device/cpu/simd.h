@@ -9,6 +9,8 @@
 #include <string.h>
 #if SIMD_AVX512 || SIMD_AVX2
 #include <immintrin.h>
+#elif SIMD_NEON
+#include <arm_neon.h>
 #endif
 
 typedef float vf32 __attribute__((vector_size(4 * LANES)));
@@ -116,6 +118,36 @@ INLINE float max_lanes(vf32 v) {
     x = _mm_max_ps(x, _mm_movehl_ps(x, x));
     return _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)));
 }
+
+#elif SIMD_NEON
+
+INLINE vf32 load_f16(const void *source) { return vcvt_f32_f16((float16x4_t)vld1_u16(source)); }
+INLINE void store_f16(void *target, vf32 v) { vst1_u16(target, (uint16x4_t)vcvt_f16_f32(v)); }
+INLINE float half_to_float(half value) { return vcvt_f32_f16((float16x4_t)vdup_n_u16(value))[0]; }
+INLINE half float_to_half(float value) { return ((uint16x4_t)vcvt_f16_f32(splat_f32(value)))[0]; }
+
+INLINE uint8x8_t load_four_bytes(const void *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    return (uint8x8_t)vdup_n_u32(word);
+}
+INLINE vi32 load_u16(const void *source) { return (vi32)vmovl_u16(vld1_u16(source)); }
+INLINE vi32 load_u8(const void *source) {
+    return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(load_four_bytes(source))));
+}
+INLINE vi32 load_i8(const void *source) {
+    return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)load_four_bytes(source))));
+}
+INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return vfmaq_f32(c, a, b); }
+INLINE vf32 select_f32(vi32 mask, vf32 a, vf32 b) { return vbslq_f32((uint32x4_t)mask, a, b); }
+// Kernels count on `b` where either is NaN, which none of Arm's own minima and maxima gives.
+INLINE vf32 min_f32(vf32 a, vf32 b) { return select_f32(a < b, a, b); }
+INLINE vf32 max_f32(vf32 a, vf32 b) { return select_f32(a > b, a, b); }
+INLINE vf32 sqrt_f32(vf32 v) { return vsqrtq_f32(v); }
+INLINE vi32 round_to_i32(vf32 v) { return vcvtnq_s32_f32(v); }
+INLINE unsigned lane_bits(vi32 mask) { return (unsigned)vaddvq_s32(mask & (vi32){1, 2, 4, 8}); }
+INLINE float sum_lanes(vf32 v) { return vaddvq_f32(v); }
+INLINE float max_lanes(vf32 v) { return vmaxvq_f32(v); }
 
 #else
 

@@ -16,8 +16,23 @@
 #elif !defined(SIMD_PORTABLE) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define SIMD_AVX2 1
 #define LANES 8
+#elif !defined(SIMD_PORTABLE) && defined(__aarch64__) && defined(__ARM_NEON)
+#define SIMD_NEON 1
+#define LANES 4
+#ifdef __ARM_FEATURE_DOTPROD
+#define SIMD_DOTPROD 1
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define SIMD_I8MM 1
+#endif
+#endif
 #elif defined(SIMD_SCALAR) // With SIMD_PORTABLE: the baseline that vectors are measured against.
 #define LANES 1
 #else
 #define LANES 4
+#endif
+
+#if SIMD_AVX512 || SIMD_NEON
+#define VECTOR_REGISTERS 32
+#else
+#define VECTOR_REGISTERS 16
 #endif

@@ -3,7 +3,18 @@
 // processor's widest instructions, whether or not any other kernel does.
 #include "simd.h"
 
+#if SIMD_NEON
+enum { SUMS = 24 }; // Some cores have four pipes, of four cycles each.
+#else
 enum { SUMS = 12 };
+#endif
+
+// What one multiply-add gives each lane.
+#if SIMD_I8MM
+enum { LANE_PRODUCTS = BYTES ? 8 : 1 };
+#else
+enum { LANE_PRODUCTS = BYTES ? 4 : 1 };
+#endif
 
 #if defined(__AVX512BW__) && !defined(SIMD_PORTABLE)
 #include <immintrin.h>
@@ -40,6 +51,16 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
     const Register pairs = X86(maddubs_epi16)((Register)a, (Register)b);
     return sum + (Vector)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
 #endif
+#elif SIMD_NEON && BYTES
+    int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+#if SIMD_I8MM
+    return vmmlaq_s32(sum, x, y);
+#elif SIMD_DOTPROD
+    return vdotq_s32(sum, x, y);
+#else
+    __asm__ volatile("" : "+w"(y));
+    return vpadalq_s16(sum, vmlal_high_s8(vmull_s8(vget_low_s8(x), vget_low_s8(y)), x, y));
+#endif
 #elif BYTES
     UNROLL for (int bit = 0; bit < 32; bit += 8) sum +=
         (a >> bit & 255) * ((b >> bit & 255) | sum >> 31);
@@ -50,7 +71,7 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 }
 
 KERNEL void multiply_ones(const Operands *op, Worker *worker) {
-    const int64_t passes = op->rounds * (PRODUCTS / (SUMS * WIDTH * (BYTES ? 4 : 1)));
+    const int64_t passes = op->rounds * (PRODUCTS / (SUMS * WIDTH * LANE_PRODUCTS));
     for_each_task(task, worker, op->tasks) {
         const Vector ones = FILLED(op->one);
         Vector sums[SUMS];

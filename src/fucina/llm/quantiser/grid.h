@@ -39,6 +39,9 @@ INLINE vf32 look_up(const float table[16], vi32 index) {
     return __builtin_shuffle(load_f32(table), load_f32(table + 8), index);
 #elif LANES == 16 && !defined(__clang__)
     return __builtin_shuffle(load_f32(table), index);
+#elif SIMD_NEON
+    const vi32 bytes = index * 0x04040404 + 0x03020100;
+    return (vf32)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)bytes);
 #else
     vf32 values;
     for_each_lane(i) values[i] = table[index[i]];

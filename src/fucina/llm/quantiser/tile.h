@@ -3,7 +3,11 @@
 
 #include "simd.h"
 
-enum { STRIP = 32, TILE_ROWS = LANES == 16 ? 8 : 4, TILE_VECTORS = 2 };
+enum {
+    STRIP = 32,
+    TILE_ROWS = LANES == 16 ? 8 : 4,
+    TILE_VECTORS = VECTOR_REGISTERS / 2 / TILE_ROWS
+};
 
 // `out[i][j] += sign * sum over k < depth of left[i][k] * right[k][j]`, for j < STRIP.
 typedef struct {

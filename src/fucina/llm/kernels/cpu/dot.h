@@ -13,27 +13,38 @@ typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
 #define PIN(vector) __asm__("" : "+v"(vector))
 #elif SIMD_AVX2
 #define PIN(vector) __asm__("" : "+x"(vector))
+#elif SIMD_NEON
+#define PIN(vector) __asm__("" : "+w"(vector))
 #else
 #define PIN(vector) (void)0
 #endif
 
-// Whether one instruction adds a lane's four products to a 32-bit sum.
-#if SIMD_AVX512
+// Whether `add_products` adds a lane's four products to a 32-bit sum.
+#if SIMD_AVX512 || SIMD_NEON
 #define QUAD_PRODUCTS 1
 #else
 #define QUAD_PRODUCTS 0
 #endif
 
+// Whether signed codes cost no more than unsigned ones.
+#if SIMD_NEON
+#define SIGNED_PRODUCTS 1
+#else
+#define SIGNED_PRODUCTS 0
+#endif
+
 #if SIMD_AVX512
 
-// Adds a lane's four products of unsigned codes and the four signed bytes at `inputs`. Compilers do
-// not fold the intrinsic's broadcast into the instruction.
-INLINE vi32 add_products(vi32 sums, vi32 codes, const int8_t *inputs) {
+// Adds a lane's four products of unsigned codes and the signed bytes of one quad of `inputs`.
+// Compilers do not fold the intrinsic's broadcast into the instruction.
+INLINE vi32 add_products(vi32 sums, vi32 codes, const int8_t *inputs, int quad) {
     __asm__("vpdpbusd %2%{1to16%}, %1, %0"
             : "+v"(sums)
-            : "v"(codes), "m"(*(const int8_t (*)[4])inputs));
+            : "v"(codes), "m"(*(const int8_t (*)[4])(inputs + 4 * quad)));
     return sums;
 }
+
+INLINE int add_lanes(vi32 v) { return _mm512_reduce_add_epi32((__m512i)v); }
 
 // Stores 32 integers within [-127, 127] as bytes.
 INLINE void store_bytes(int8_t *target, const vi32 values[32 / LANES]) {
@@ -93,6 +104,49 @@ INLINE vu8 next_sixteen(vu8 indices) {
     return (vu8)_mm256_subs_epi8((__m256i)indices, _mm256_set1_epi8(16));
 }
 
+#elif SIMD_NEON
+
+// Adds each lane's four products of `codes` and one lane of `quads`. Here both are signed, and only
+// the codes may hold -128.
+INLINE vi32 add_products_of_lane(vi32 sums, vi32 codes, vi32 quads, int lane) {
+    const int8x16_t bytes = (int8x16_t)codes;
+#if SIMD_DOTPROD
+    return lane == 0   ? vdotq_laneq_s32(sums, bytes, (int8x16_t)quads, 0)
+           : lane == 1 ? vdotq_laneq_s32(sums, bytes, (int8x16_t)quads, 1)
+           : lane == 2 ? vdotq_laneq_s32(sums, bytes, (int8x16_t)quads, 2)
+                       : vdotq_laneq_s32(sums, bytes, (int8x16_t)quads, 3);
+#else
+    const int8x16_t factors = (int8x16_t)splat_i32(quads[lane]);
+    const int16x8_t low = vmull_s8(vget_low_s8(bytes), vget_low_s8(factors));
+    return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(bytes, factors)));
+#endif
+}
+
+INLINE vi32 add_products(vi32 sums, vi32 codes, const int8_t *inputs, int quad) {
+    return add_products_of_lane(sums, codes, load_i32(inputs + quad / 4 * 16), quad % 4);
+}
+
+INLINE int add_lanes(vi32 v) { return vaddvq_s32(v); }
+
+INLINE void store_bytes(int8_t *target, const vi32 values[32 / LANES]) {
+    UNROLL for (int i = 0; i < 32 / LANES; i += 4) {
+        const int16x8_t low = vuzp1q_s16((int16x8_t)values[i], (int16x8_t)values[i + 1]);
+        const int16x8_t high = vuzp1q_s16((int16x8_t)values[i + 2], (int16x8_t)values[i + 3]);
+        vst1q_s8(target + i * LANES, vuzp1q_s8((int8x16_t)low, (int8x16_t)high));
+    }
+}
+
+INLINE vu8 load_table(const void *source) { return vld1q_u8(source); }
+
+// Here an index must be below 16.
+INLINE vu8 look_up(vu8 table, vu8 indices) { return vqtbl1q_u8(table, indices); }
+
+// Bytes of one nibble of `low` under one nibble of `high`. Each is the upper nibble, or the lower.
+INLINE vu8 join_nibbles(vu8 low, bool upper_of_low, vu8 high, bool upper_of_high) {
+    return upper_of_high ? vsriq_n_u8(high, upper_of_low ? low : low << 4, 4)
+                         : vsliq_n_u8(upper_of_low ? low >> 4 : low, high, 4);
+}
+
 #else
 
 INLINE vi16 even_bytes(vi32 bytes) { return (vi16)((vu16)bytes << 8) >> 8; }
@@ -146,6 +200,14 @@ INLINE vu8 look_up_wide(const char *table, vu8 indices) {
             before = load_table(table + part);
             rest = next_sixteen(rest);
         }
+    }
+    return entries;
+#elif SIMD_NEON
+    // An index outside a quarter of the table leaves its entry as it is.
+    vu8 entries = vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), indices);
+    UNROLL for (int first = 64; first < 256; first += 64) {
+        entries = vqtbx4q_u8(entries, vld1q_u8_x4((const uint8_t *)table + first),
+                             indices - (uint8_t)first);
     }
     return entries;
 #else

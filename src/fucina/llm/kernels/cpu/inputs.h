@@ -89,9 +89,9 @@ INLINE void round_slice(InputSlice *slice, const vf32 values[SLICE / LANES]) {
     }
 
     int sums[2][2] = {0};
-#if SIMD_AVX512 // It needs no sums by pair.
-    sums[0][0] = _mm512_reduce_add_epi32((__m512i)halves[0]);
-    sums[1][0] = _mm512_reduce_add_epi32((__m512i)halves[1]);
+#if QUAD_PRODUCTS // They need no sums by pair.
+    sums[0][0] = add_lanes(halves[0]);
+    sums[1][0] = add_lanes(halves[1]);
 #else
     for_each_lane(i) {
         sums[0][i / 2 % 2] += halves[0][i];

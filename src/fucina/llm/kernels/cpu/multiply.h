@@ -2,13 +2,12 @@
 //
 // A group's integer sum is exact, and the float sums take the groups in order of column. So the
 // result has the same bits on both paths here: weights unpacked in registers, straight from memory,
-// and, for many tokens where registers are few, weights unpacked once into the cache.
+// and, for many tokens where registers are few or narrow, weights unpacked once into the cache.
 #pragma once
 
-#include "inputs.h"
+#include "unpacked.h"
 
 enum {
-    TILE_TOKENS = 8 / VECTORS,
     CHUNK_SLICES = 16, // Unpacked at a time: with the sums, they stay in the first-level cache.
     FLOAT_CHUNK = 128, // Columns summed apart: one long chain would gather more rounding error.
     // What memory delivers to a core during one access's latency, at its longest.
@@ -17,11 +16,6 @@ enum {
 
 typedef float PanelSums[PANEL];
 
-typedef struct {
-    vi32 codes[QUADS][VECTORS];
-    Factors factors[2][VECTORS];
-} UnpackedSlice;
-
 INLINE void prefetch_range(const uint8_t *start, int bytes) {
     for (int offset = 0; offset < bytes; offset += CACHE_LINE)
         fetch_ahead(start + offset);
@@ -29,9 +23,9 @@ INLINE void prefetch_range(const uint8_t *start, int bytes) {
 
 #if QUAD_PRODUCTS
 
-INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs) {
+INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs, int quad) {
     (void)layout;
-    return add_products(dots, codes, inputs);
+    return add_products(dots, codes, inputs, quad);
 }
 
 INLINE vi32 group_total(Layout layout, vi32 dots) {
@@ -41,9 +35,10 @@ INLINE vi32 group_total(Layout layout, vi32 dots) {
 
 #else
 
-INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs) {
-    dots = is_wide(layout) ? dots + dot_signed(codes, splat_word(inputs))
-                           : (vi32)((vu16)dots + multiply_pairs(codes, splat_word(inputs)));
+INLINE vi32 add_quad(Layout layout, vi32 dots, vi32 codes, const int8_t *inputs, int quad) {
+    const vi32 factors = splat_word(inputs + 4 * quad);
+    dots = is_wide(layout) ? dots + dot_signed(codes, factors)
+                           : (vi32)((vu16)dots + multiply_pairs(codes, factors));
     PIN(dots);
     return dots;
 }
@@ -54,13 +49,18 @@ INLINE vi32 group_total(Layout layout, vi32 dots) {
 
 #endif
 
-// Adds one group of a slice to the sums of `tokens` (a constant) consecutive inputs. The weights
-// come from `packed`, or from `unpacked` where that is NULL.
-INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed,
-                      const UnpackedSlice *unpacked, int group, const InputSlice *input, int tokens,
-                      vf32 (*sums)[VECTORS]) {
+// The integer sums of one group of a slice, for `tokens` (a constant) consecutive inputs. The
+// weights come from `packed`, or from `unpacked` where that is NULL.
+INLINE void multiply_group(Layout layout, int layout_index, const PackedSlice *packed,
+                           const UnpackedSlice *unpacked, int group, const InputSlice *input,
+                           int tokens, vi32 (*dots)[VECTORS]) {
+#if SIMD_NEON
+    if (!packed) {
+        multiply_unpacked(layout, unpacked, group, input, tokens, dots);
+        return;
+    }
+#endif
     const int quads = layout.group / 4;
-    vi32 dots[TILE_TOKENS][VECTORS];
     UNROLL for (int q = 0; q < quads; q++) {
         const int quad = group * quads + q;
         vi32 codes[VECTORS];
@@ -70,14 +70,22 @@ INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed
         }
         UNROLL for (int t = 0; t < tokens; t++) {
             const InputSlice *slice = input + t * ROW_SLICES;
-            const int8_t *inputs = slice->codes[layout.on_grid] + 4 * quad;
+            const int8_t *inputs = slice->codes[layout.on_grid];
             const vi32 start =
                 zero_code(layout) ? splat_word(&slice->terms[layout_index][group]) : (vi32){0};
             UNROLL for (int v = 0; v < VECTORS; v++) {
-                dots[t][v] = add_quad(layout, q == 0 ? start : dots[t][v], codes[v], inputs);
+                dots[t][v] = add_quad(layout, q == 0 ? start : dots[t][v], codes[v], inputs, quad);
             }
         }
     }
+}
+
+// Adds that group to the inputs' float sums.
+INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed,
+                      const UnpackedSlice *unpacked, int group, const InputSlice *input, int tokens,
+                      vf32 (*sums)[VECTORS]) {
+    vi32 dots[TILE_TOKENS][VECTORS];
+    multiply_group(layout, layout_index, packed, unpacked, group, input, tokens, dots);
     Factors factors[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
         factors[v] =
@@ -128,7 +136,7 @@ INLINE void multiply_direct(Layout layout, int layout_index, const uint8_t *pane
     }
 }
 
-#if QUAD_PRODUCTS
+#if SIMD_AVX512
 
 INLINE void multiply_quantised(Layout layout, int layout_index, const uint8_t *panel,
                                const InputSlice *inputs, int count, PanelSums *sums) {
@@ -146,19 +154,6 @@ INLINE void multiply_quantised(Layout layout, int layout_index, const uint8_t *p
 }
 
 #else
-
-INLINE void unpack_slice(Layout layout, const uint8_t *panel, int index, UnpackedSlice *slice) {
-    PackedSlice packed;
-    find_slice(layout, panel, index, &packed);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
-            slice->codes[quad][v] = unpack_codes(layout, &packed, quad, v);
-        }
-        UNROLL for (int group = 0; group < SLICE / layout.group; group++) {
-            slice->factors[group][v] = unpack_factors(layout, &packed, group, v);
-        }
-    }
-}
 
 INLINE void add_chunk(Layout layout, int layout_index, const UnpackedSlice *chunk, int slices,
                       const InputSlice *input, int tokens, PanelSums *sums) {
@@ -198,6 +193,12 @@ INLINE void multiply_quantised(Layout layout, int layout_index, const uint8_t *p
             const InputSlice *input = inputs + t * ROW_SLICES + first;
             if (t + TILE_TOKENS <= count)
                 add_chunk(layout, layout_index, chunk, slices, input, TILE_TOKENS, sums + t);
+#if SIMD_I8MM // Two tokens take as many multiplications as one.
+            else if (t + 2 == count)
+                add_chunk(layout, layout_index, chunk, slices, input, 2, sums + t);
+            else if (t + 3 == count)
+                add_chunk(layout, layout_index, chunk, slices, input, 3, sums + t);
+#endif
             else
                 for (int rest = 0; t + rest < count; rest++)
                     add_chunk(layout, layout_index, chunk, slices, input + rest * ROW_SLICES, 1,

@@ -44,7 +44,9 @@ typedef struct {
 INLINE bool is_wide(Layout layout) { return layout.bits == 8 || layout.peak > 16; }
 
 // Whether `unpack_codes` gives signed bytes.
-INLINE bool is_signed(Layout layout) { return is_wide(layout) && !QUAD_PRODUCTS; }
+INLINE bool is_signed(Layout layout) {
+    return SIGNED_PRODUCTS ? layout.bits == 8 || layout.peak : is_wide(layout) && !QUAD_PRODUCTS;
+}
 
 // Where sums are 16 bits wide, codes of five bits and more are always centred, to stay within them.
 INLINE int zero_code(Layout layout) {
@@ -116,18 +118,34 @@ INLINE void find_slice(Layout layout, const uint8_t *panel, unsigned index, Pack
     }
 }
 
+// `bits` bits of each byte, from bit `from` on.
+INLINE vu32 take_bits(vu32 word, int from, int bits) {
+#if SIMD_NEON // It shifts bytes, so their top bits need no mask.
+    const vu8 shifted = (vu8)word >> from;
+    return (vu32)(from + bits == 8 ? shifted : shifted & (uint8_t)((1 << bits) - 1));
+#else
+    return word >> from & 0x01010101u * ((1 << bits) - 1);
+#endif
+}
+
 INLINE vu32 stored_codes(Layout layout, const PackedSlice *slice, int quad, int v) {
     if (layout.on_grid) { // Two quads at once, each with its sign above its level.
         const vu32 levels = slice->magnitudes[v][quad / 4] >> (quad & 2) & 0x33333333;
         const vu32 both = levels | (move_bits(slice->signs[v], quad / 2, 2) & 0x44444444);
-        return both >> quad % 2 * 4 & 0x0f0f0f0f;
+        return take_bits(both, quad % 2 * 4, 4);
     }
     const int low_bits = layout.bits < 4 ? 2 : 4, extra = layout.bits - low_bits;
-    const vu32 low = load_word(slice->words, quad * low_bits / 8, v) >> quad * low_bits % 8 &
-                     0x01010101u * ((1 << low_bits) - 1);
+    const vu32 word = load_word(slice->words, quad * low_bits / 8, v);
+    const vu32 low = take_bits(word, quad * low_bits % 8, low_bits);
     if (extra == 0)
         return low;
     const vu32 high = load_word(slice->words, low_bits + quad * extra / 8, v);
+#if SIMD_NEON
+    if (low_bits == 4) { // One shift and one mask serve two quads.
+        const vu32 nibbles = high >> quad * extra % 4 & 0x11111111u * ((1 << extra) - 1);
+        return (vu32)join_nibbles((vu8)word, quad % 2, (vu8)nibbles, quad * extra % 8 >= 4);
+    }
+#endif
     const uint32_t mask = 0x01010101u * ((1 << extra) - 1) << low_bits;
     return low | (move_bits(high, quad * extra % 8, low_bits) & mask);
 }

@@ -60,7 +60,7 @@ INLINE void multiply_tile(Tile tile, int rows, int vectors) {
 
 // Covers `width` columns, a constant multiple of LANES, with tiles of `rows` rows.
 INLINE void multiply_strip(Tile tile, int rows, int width) {
-    const int vectors = rows <= 2 || LANES == 16 ? TILE_VECTORS : TILE_VECTORS / 2;
+    const int vectors = rows <= 2 || VECTOR_REGISTERS == 32 ? TILE_VECTORS : TILE_VECTORS / 2;
     for (int done = 0; done + vectors * LANES <= width; done += vectors * LANES) {
         multiply_tile(tile, rows, vectors);
         tile.b += vectors * LANES * element_bytes(tile.element);

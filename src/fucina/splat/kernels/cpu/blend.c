@@ -148,6 +148,14 @@ INLINE void add_across_lanes(Sums *sums, const Running running[SUM_FIELDS]) {
                       _mm256_blend_ps(low, high, 0xf0));
     fields[8] += sum_lanes(totals[8]);
     fields[9] += sum_lanes(totals[9]);
+#elif SIMD_NEON
+    UNROLL for (int field = 0; field < 8; field += LANES) {
+        const real *four = totals + field;
+        const real halves[2] = {vpaddq_f32(four[0], four[1]), vpaddq_f32(four[2], four[3])};
+        store(fields + field, load(fields + field) + vpaddq_f32(halves[0], halves[1]));
+    }
+    fields[8] += sum_lanes(totals[8]);
+    fields[9] += sum_lanes(totals[9]);
 #else
     UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
         fields[field] += sum_lanes(totals[field]);

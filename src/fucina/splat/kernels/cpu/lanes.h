@@ -21,9 +21,16 @@ INLINE void store(float *target, real v) { store_f32(target, v); }
 INLINE real choose(mask condition, real a, real b) { return select_f32(condition, a, b); }
 INLINE real where(mask condition, real v) { return (real)(condition & (vi32)v); } // Else zero.
 
+// `lesser` and `greater` give `b` where `a` is NaN. Where `b` is, backends differ.
+#if SIMD_NEON
+INLINE bool in_any_lane(mask condition) { return vmaxvq_u32((uint32x4_t)condition); }
+INLINE real lesser(real a, real b) { return vminnmq_f32(a, b); }
+INLINE real greater(real a, real b) { return vmaxnmq_f32(a, b); }
+#else
 INLINE bool in_any_lane(mask condition) { return lane_bits(condition); }
 INLINE real lesser(real a, real b) { return min_f32(a, b); }
 INLINE real greater(real a, real b) { return max_f32(a, b); }
+#endif
 INLINE real magnitude(real v) { return abs_f32(v); }
 INLINE real mul_add(real a, real b, real c) { return fma_f32(a, b, c); }
 INLINE real reciprocal(real v) { return 1.0f / v; }
