@@ -44,12 +44,34 @@ INLINE real to_real(whole v) { return to_f32(v); }
 INLINE whole whole_where(mask condition, whole v) { return condition & v; }
 INLINE int add_up(whole v) { return (int)sum_lanes(to_f32(v)); } // Exact below 2^24.
 
+// A running sum of vectors. With AVX-512 it takes one half at a time, and so has AVX2's bits.
+#if SIMD_AVX512
+typedef __m256 Total;
+INLINE void add_to(Total *total, real v) {
+    *total = (*total + _mm512_castps512_ps256(v)) + _mm512_extractf32x8_ps(v, 1);
+}
+INLINE float total_of(Total total) { return sum_lanes(_mm512_insertf32x8(uniform(0), total, 0)); }
+#else
+typedef real Total;
+INLINE void add_to(Total *total, real v) { *total += v; }
+INLINE float total_of(Total total) { return sum_lanes(total); }
+#endif
+
 INLINE uint32_t float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
+#if SIMD_AVX512
+INLINE void to_halves(uint32_t words[4], const float values[8]) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT);
+    memcpy(words, &halves, sizeof halves);
+}
+INLINE void from_halves(float values[8], const uint32_t words[4]) {
+    _mm256_storeu_ps(values, _mm256_cvtph_ps(_mm_loadu_si128((const void *)words)));
+}
+#else
 INLINE void to_halves(uint32_t words[4], const float values[8]) {
     half halves[8];
     for (int i = 0; i < 8; i += LANES)
@@ -62,6 +84,7 @@ INLINE void from_halves(float values[8], const uint32_t words[4]) {
     for (int i = 0; i < 8; i += LANES)
         store(values + i, load_f16(halves + i));
 }
+#endif
 
 // Takes `count` places from a counter that all threads share, and returns the first.
 INLINE uint64_t claim(uint64_t *counter, uint64_t count) {
@@ -101,7 +124,7 @@ INLINE real logarithm(real x) {
 
 // Moments of unseen splats decay into subnormal numbers, which cost some processors a hundred
 // cycles each. Returns the mode to restore.
-#if SIMD_AVX2
+#if SIMD_AVX512 || SIMD_AVX2
 INLINE unsigned flush_subnormals(void) {
     const unsigned mode = _mm_getcsr();
     _mm_setcsr(mode | 0x8040);

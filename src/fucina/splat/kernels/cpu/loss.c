@@ -5,13 +5,19 @@
 //
 // SSIM_FORWARD works out the patch's own windows alone, and leaves their slopes in memory.
 // SSIM_BACKWARD goes on from there.
+#if !defined(SSIM_BACKWARD) // Sixteen of its slopes would straddle the image's left edge.
+#define MAX_LANES 16
+#endif
+
 #include "lanes.h"
 
 #include "../shared/loss.h"
 
 enum {
-    APRON = CEIL_DIV(MARGIN, 8) * 8, // Whole vectors. Column APRON is the patch's first.
+    WIDEST = MAX(LANES, 8),
+    APRON = CEIL_DIV(MARGIN, WIDEST) * WIDEST, // Whole vectors. Column APRON is the patch's first.
     HALF_APRON = 8,
+    OVERHANG = (APRON - HALF_APRON) % LANES, // Of a vector of windows, past the patch's edge.
     STRIDE = PATCH + 2 * APRON,
     PIXEL_ROWS = PATCH + 2 * MARGIN,
     WINDOW_ROWS = PATCH + 2 * REACH,
@@ -37,6 +43,12 @@ INLINE mask in_image(const Step *step, int x, int y) {
     return (count_from(x) >= 0) & (count_from(x) < width);
 }
 
+// Of a vector of windows that meets the patch, the lanes that lie in it.
+INLINE mask own_lanes(int column) {
+    const whole columns = count_from(column);
+    return OVERHANG ? (columns >= APRON) & (columns < APRON + PATCH) : splat_i32(-1);
+}
+
 // Returns whether the render and the target differ anywhere.
 static bool load_patch(const Operands *op, const Channel *channel, Patch *patch) {
     mask differs = {0};
@@ -59,7 +71,7 @@ static bool load_patch(const Operands *op, const Channel *channel, Patch *patch)
 
 // Returns the sum of 1 - SSIM over the patch's own pixels.
 static float compare_windows(const Step *step, Patch *patch) {
-    real dissimilarity = uniform(0);
+    Total dissimilarity = {0};
     for (int row = 0; row < WINDOW_ROWS; row++) {
         _Alignas(CACHE_LINE) float columns[MEAN_MAPS][STRIDE];
         for (int map = 0; map < MEAN_MAPS; map++)
@@ -76,11 +88,12 @@ static float compare_windows(const Step *step, Patch *patch) {
             UNROLL for (int map = 0; map < SLOPE_MAPS; map++) {
                 store(&patch->slopes[map][row][column], where(inside, slopes[map]));
             }
-            if (row >= REACH && row < REACH + PATCH && column >= APRON && column < APRON + PATCH)
-                dissimilarity += where(inside, 1.0f - ssim);
+            if (row >= REACH && row < REACH + PATCH && column >= APRON - OVERHANG &&
+                column < APRON + PATCH)
+                add_to(&dissimilarity, where(inside & own_lanes(column), 1.0f - ssim));
         }
     }
-    return sum_lanes(dissimilarity);
+    return total_of(dissimilarity);
 }
 
 INLINE void place_patch(const Operands *op, int task, Patch *patch) {
@@ -170,7 +183,7 @@ static bool prepare_patch(const Operands *op, int task, const Channel *channel, 
 // Returns the sum of absolute errors.
 static float write_gradient(const Operands *op, const Patch *patch, float *gradient) {
     const int columns = MIN(PATCH, op->step->width - patch->left);
-    real error = uniform(0);
+    Total error = {0};
     for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
         _Alignas(CACHE_LINE) float blurred[SLOPE_MAPS][STRIDE];
         for (int map = 0; map < SLOPE_MAPS; map++)
@@ -183,11 +196,11 @@ static float write_gradient(const Operands *op, const Patch *patch, float *gradi
             }
             const real x = load(&patch->maps[MEAN_X][MARGIN + row][APRON + column]);
             const real y = load(&patch->maps[MEAN_Y][MARGIN + row][APRON + column]);
-            error += magnitude(x - y);
+            add_to(&error, magnitude(x - y));
             store(gradient + row * op->pitch + column, colour_gradient(op->step, x, y, slopes));
         }
     }
-    return sum_lanes(error);
+    return total_of(error);
 }
 
 static void clear_gradient(const Operands *op, const Patch *patch, float *gradient) {
@@ -198,18 +211,18 @@ static void clear_gradient(const Operands *op, const Patch *patch, float *gradie
 
 static float compare_alpha(const Operands *op, const Channel *channel, const Patch *patch,
                            float *gradient) {
-    real error = uniform(0);
+    Total error = {0};
     for (int row = 0; row < MIN(PATCH, op->step->height - patch->top); row++) {
         for (int column = 0; column < MIN(PATCH, op->step->width - patch->left); column += LANES) {
             const int64_t pixel = (patch->top + row) * op->pitch + patch->left + column;
             const real excess =
                 where(count_from(patch->left + column) < op->step->width,
                       load(channel->render_alpha + pixel) - target_alpha_at(channel, pixel));
-            error += magnitude(excess);
+            add_to(&error, magnitude(excess));
             store(gradient + row * op->pitch + column, signed_like(excess, op->step->alpha_weight));
         }
     }
-    return sum_lanes(error);
+    return total_of(error);
 }
 
 KERNEL void KERNEL_NAME(const Operands *op, Worker *worker) {

@@ -1,4 +1,8 @@
 // Runs one of the kernels of shared/mapped.h. A task is a run of neighbouring items.
+#if defined(PROJECT) // Its backward pass is no faster with wider vectors.
+#define MAX_LANES 16
+#endif
+
 #include "lanes.h"
 
 #include "../shared/mapped.h"
