@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from fucina.errors import CapacityError, StorageError, format_bytes
 
 _PARTIAL = ".fucina-partial-"
 _STARTING_SECONDS = 60
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -113,7 +115,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.replace(path)
+            _replace(draft, path)
     except OSError as error:
         kind = CapacityError if error.errno in _FULL else StorageError
         mend = " FUCINA_HOME moves the caches." if path.is_relative_to(cache_dir("")) else ""
@@ -125,3 +127,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that appears at `path` whole, or not at all."""
     with atomic_path(path) as draft, draft.open("wb") as file:
         yield file
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, so it gets time."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    draft.replace(path)

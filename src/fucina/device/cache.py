@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
+from fucina.errors import StorageError
 from fucina.storage import atomic_path, cache_dir
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
@@ -49,10 +50,15 @@ def build(compiler: Compiler, source: Path, text: str) -> Path:
     """Return the unit's binary, after compiling and publishing it if the cache has none."""
     path = locate(compiler, source, text)
     if not holds(path):
-        with atomic_path(path) as draft:
-            compiler.compile(text, (source.parent, compiler.include_dir), draft)
-            binary = draft.read_bytes()
-            draft.write_bytes(binary + hashlib.sha256(binary).digest())
+        try:
+            with atomic_path(path) as draft:
+                compiler.compile(text, (source.parent, compiler.include_dir), draft)
+                binary = draft.read_bytes()
+                draft.write_bytes(binary + hashlib.sha256(binary).digest())
+        except StorageError:
+            # Windows replaces no loaded library, and another process may have been quicker.
+            if not holds(path):
+                raise
     return path
 
 

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import platform
+import sys
 import threading
 import time
 import weakref
@@ -21,6 +22,8 @@ from fucina.device.kernel import Launch
 from fucina.errors import CapacityError, DeviceError, InputError, StorageError, format_bytes
 
 MAX_THREADS = 256
+# A forked child must get copies of the pages. Windows has no fork, and would count them twice.
+_OWN_PAGES = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 
 
 class HostMemory:
@@ -112,6 +115,11 @@ class CpuDevice(Device):
     def hardware(self) -> str:
         return f"{host.processor_name()}, {self.compiler.instruction_set}"
 
+    @property
+    def standing(self) -> str:
+        """What has run, what has only been emulated, and what has only been compiled."""
+        return self.compiler.target.standing()
+
     def map_file(self, path: Path) -> Buffer:
         try:
             with path.open("rb") as file:
@@ -131,7 +139,7 @@ class CpuDevice(Device):
 
     def _allocate(self, nbytes: int) -> Memory:
         try:
-            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY))
+            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=_OWN_PAGES))
         except (OSError, OverflowError) as error:
             raise CapacityError(
                 f"Could not allocate {format_bytes(nbytes)} of memory; "
@@ -157,7 +165,7 @@ class CpuDevice(Device):
 
 def _open_library(path: Path) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path.absolute()))
     except OSError as error:
         raise DeviceError(
             f"Could not load a compiled kernel: {error}. If that disk forbids running code, "

@@ -1,16 +1,14 @@
 // A persistent pool of threads that runs lists of kernels. All waiting, between kernels and between
 // lists, is one barrier: it spins, then yields, then sleeps, so an idle pool costs nothing.
 #define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE
 
 #include "kernel.h"
+#include "system.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-enum { SPINS_PER_YIELD = 256, STACK_BYTES = 8 << 20 };
+enum { SPINS_PER_YIELD = 256 };
 static const double SECONDS_BEFORE_SLEEP = 1e-3; // Outlasts the host's work between two steps.
 
 typedef struct {
@@ -23,37 +21,30 @@ typedef struct Pool Pool;
 typedef struct {
     Worker worker; // First, so that a Worker is also its Member.
     Pool *pool;
-    pthread_t handle;
+    Thread handle;
 } Member;
 
 struct Pool {
     _Alignas(2 * CACHE_LINE) atomic_int awaited;
     _Alignas(2 * CACHE_LINE) atomic_uint phase;
     atomic_int sleepers;
-    _Alignas(2 * CACHE_LINE) pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    _Alignas(2 * CACHE_LINE) Monitor monitor;
     const Command *commands; // NULL tells the threads to leave.
     int count, threads;
     Member *members;
     Cursor *cursors; // [2][threads]: one set is in use while the other is cleared
 };
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 static inline void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); // Most cores take no time over `yield`.
 #endif
 }
 
 static void await_next_phase(Pool *pool, unsigned phase) {
-    for (double deadline = 0;; sched_yield()) {
+    for (double deadline = 0;; yield_thread()) {
         for (int spin = 0; spin < SPINS_PER_YIELD; spin++, relax())
             if (atomic_load_explicit(&pool->phase, memory_order_acquire) != phase)
                 return;
@@ -64,12 +55,12 @@ static void await_next_phase(Pool *pool, unsigned phase) {
     }
     // Both sides write before they read, in one total order: either the last thread sees this
     // sleeper, or this sleeper sees the new phase.
-    pthread_mutex_lock(&pool->mutex);
+    lock(&pool->monitor);
     atomic_fetch_add(&pool->sleepers, 1);
     while (atomic_load(&pool->phase) == phase)
-        pthread_cond_wait(&pool->wake, &pool->mutex);
+        sleep_in(&pool->monitor);
     atomic_fetch_sub(&pool->sleepers, 1);
-    pthread_mutex_unlock(&pool->mutex);
+    unlock(&pool->monitor);
 }
 
 static void pool_barrier(Worker *worker) {
@@ -86,9 +77,9 @@ static void pool_barrier(Worker *worker) {
     atomic_store_explicit(&pool->awaited, pool->threads, memory_order_relaxed);
     atomic_store(&pool->phase, phase + 1);
     if (atomic_load(&pool->sleepers)) {
-        pthread_mutex_lock(&pool->mutex);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->mutex);
+        lock(&pool->monitor);
+        wake_all(&pool->monitor);
+        unlock(&pool->monitor);
     }
 }
 
@@ -102,12 +93,12 @@ static void run_commands(Worker *worker, const Command *commands, int count, dou
     }
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     Member *member = argument;
     for (;;) {
         pool_barrier(&member->worker);
         if (!member->pool->commands)
-            return NULL;
+            return;
         run_commands(&member->worker, member->pool->commands, member->pool->count, NULL);
     }
 }
@@ -126,37 +117,31 @@ KERNEL void pool_destroy(Pool *pool) {
     pool->commands = NULL;
     pool_barrier(&pool->members[0].worker);
     for (int i = 1; i < pool->threads; i++)
-        pthread_join(pool->members[i].handle, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
-    free(pool);
+        join_thread(pool->members[i].handle);
+    close_monitor(&pool->monitor);
+    release(pool);
 }
 
 // Returns NULL if the system has too little memory or too few threads.
 KERNEL Pool *pool_create(int threads) {
     const size_t bytes = sizeof(Pool) + threads * (sizeof(Member) + 2 * sizeof(Cursor));
-    Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
+    Pool *pool = allocate(_Alignof(Pool), bytes);
     if (!pool)
         return NULL;
     memset(pool, 0, bytes);
     pool->members = (Member *)(pool + 1);
     pool->cursors = (Cursor *)(pool->members + threads);
     atomic_init(&pool->awaited, threads);
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    open_monitor(&pool->monitor);
 
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int started = 0;
     for (; started < threads; started++) {
         Member *member = &pool->members[started];
         member->worker = (Worker){.thread = started, .threads = threads, .barrier = pool_barrier};
         member->pool = pool;
-        if (started > 0 && pthread_create(&member->handle, &attributes, serve, member))
+        if (started > 0 && !start_thread(&member->handle, member))
             break;
     }
-    pthread_attr_destroy(&attributes);
     pool->threads = started;
     if (started == threads)
         return pool;

@@ -57,7 +57,7 @@ static bool score_tokens(const Operands *op, int64_t row, float *scores) {
     }
     for (int i = VOCABULARY / LANES * LANES; i < PADDED; i++) {
         scores[i] = i < VOCABULARY ? logits[i] : -INFINITY;
-        finite[0] &= -(i >= VOCABULARY || isfinite(scores[i]));
+        finite[0] &= -(i >= VOCABULARY || __builtin_isfinite(scores[i]));
     }
     for (int i = 0; i < settings->adjustment_count; i++) {
         const Adjustment change = op->adjustments[settings->first_adjustment + i];
@@ -111,7 +111,7 @@ static int sample_row(const Operands *op, int64_t row, Candidates candidates) {
         peaks[span] = max_lanes(largest);
         peak = MAX(peak, peaks[span]);
     }
-    if (!isfinite(peak))
+    if (!__builtin_isfinite(peak))
         return NOT_FINITE;
     keep_best(&candidates, peaks, settings.temperature == 0 ? 1 : settings.top_k);
     if (settings.temperature == 0)
