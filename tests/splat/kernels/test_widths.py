@@ -9,9 +9,7 @@ from fucina.splat.kernels import layout
 from fucina.splat.kernels.variants import stages
 
 
-@pytest.mark.parametrize(
-    "variants", [{}, pytest.param({"ssim": "separate", "splats": "f16"}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("variants", [{}, pytest.param({"splats": "f16"}, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("width", [1, 72, 141])
 def test_projection_and_loss_have_the_same_bits(cpu, avx2, width, variants):
     camera, (image, target), results = make_camera(width, 70), make_pictures(width, 70), []

@@ -5,7 +5,7 @@
 //
 // SSIM_FORWARD works out the patch's own windows alone, and leaves their slopes in memory.
 // SSIM_BACKWARD goes on from there.
-#if !defined(SSIM_BACKWARD) // Sixteen of its slopes would straddle the image's left edge.
+#if defined(LOSS) // In the other two, sixteen lanes would straddle the image's left edge.
 #define MAX_LANES 16
 #endif
 
@@ -14,8 +14,7 @@
 #include "../shared/loss.h"
 
 enum {
-    WIDEST = MAX(LANES, 8),
-    APRON = CEIL_DIV(MARGIN, WIDEST) * WIDEST, // Whole vectors. Column APRON is the patch's first.
+    APRON = CEIL_DIV(MARGIN, 8) * 8, // Whole vectors. Column APRON is the patch's first.
     HALF_APRON = 8,
     OVERHANG = (APRON - HALF_APRON) % LANES, // Of a vector of windows, past the patch's edge.
     STRIDE = PATCH + 2 * APRON,
