@@ -49,18 +49,19 @@ INLINE vi32 group_total(Layout layout, vi32 dots) {
 
 #endif
 
-// The integer sums of one group of a slice, for `tokens` (a constant) consecutive inputs. The
-// weights come from `packed`, or from `unpacked` where that is NULL.
-INLINE void multiply_group(Layout layout, int layout_index, const PackedSlice *packed,
-                           const UnpackedSlice *unpacked, int group, const InputSlice *input,
-                           int tokens, vi32 (*dots)[VECTORS]) {
+// Adds one group of a slice to the sums of `tokens` (a constant) consecutive inputs. The weights
+// come from `packed`, or from `unpacked` where that is NULL.
+INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed,
+                      const UnpackedSlice *unpacked, int group, const InputSlice *input, int tokens,
+                      vf32 (*sums)[VECTORS]) {
+    int quads = layout.group / 4;
+    vi32 dots[TILE_TOKENS][VECTORS];
 #if SIMD_NEON
     if (!packed) {
         multiply_unpacked(layout, unpacked, group, input, tokens, dots);
-        return;
+        quads = 0; // None is left for the loop below.
     }
 #endif
-    const int quads = layout.group / 4;
     UNROLL for (int q = 0; q < quads; q++) {
         const int quad = group * quads + q;
         vi32 codes[VECTORS];
@@ -78,14 +79,6 @@ INLINE void multiply_group(Layout layout, int layout_index, const PackedSlice *p
             }
         }
     }
-}
-
-// Adds that group to the inputs' float sums.
-INLINE void add_group(Layout layout, int layout_index, const PackedSlice *packed,
-                      const UnpackedSlice *unpacked, int group, const InputSlice *input, int tokens,
-                      vf32 (*sums)[VECTORS]) {
-    vi32 dots[TILE_TOKENS][VECTORS];
-    multiply_group(layout, layout_index, packed, unpacked, group, input, tokens, dots);
     Factors factors[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
         factors[v] =
