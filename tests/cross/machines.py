@@ -92,26 +92,30 @@ def _require(program):
         pytest.skip(f"needs {program}")
 
 
-def _zig(triple):
-    """Only Windows needs zig's runtime library, which takes seconds to build for each processor."""
-    runtime = () if "windows" in triple else ("-rtlib=none",)
-    return sys.executable, "-m", "ziglang", "cc", "-target", triple, *runtime
+def _zig(triple, runtime=False):
+    """Zig's runtime library takes seconds to build for each processor, and few of them need it."""
+    flags = () if runtime else ("-rtlib=none",)
+    return sys.executable, "-m", "ziglang", "cc", "-target", triple, *flags
 
 
-def _arm(processor, *extensions, cc=None):
+def _arm(processor, cc, *extensions):
     emulator = "qemu-aarch64", "-L", str(ARM_LIBRARIES), "-cpu", processor
-    return Machine(Target("linux", "arm64", extensions), cc or _zig("aarch64-linux-gnu"), emulator)
+    return Machine(Target("linux", "arm64", extensions), cc, emulator)
 
 
 _NEWEST, _GCC = "max,sve=off,pauth=off", ("aarch64-linux-gnu-gcc",)
 MACHINES = {
-    "armv8": _arm("cortex-a72"),
-    "dotprod": _arm("neoverse-n1", "dotprod"),
-    "i8mm": _arm(_NEWEST, "dotprod", "i8mm"),
-    "dotprod-gcc": _arm("neoverse-n1", "dotprod", cc=_GCC),
-    "i8mm-gcc": _arm(_NEWEST, "dotprod", "i8mm", cc=_GCC),
+    "armv8": _arm("cortex-a72", _zig("aarch64-linux-gnu", runtime=True)),
+    "dotprod": _arm("neoverse-n1", _zig("aarch64-linux-gnu"), "dotprod"),
+    "i8mm": _arm(_NEWEST, _zig("aarch64-linux-gnu"), "dotprod", "i8mm"),
+    "dotprod-gcc": _arm("neoverse-n1", _GCC, "dotprod"),
+    "i8mm-gcc": _arm(_NEWEST, _GCC, "dotprod", "i8mm"),
     "macos": Machine(Target("darwin", "arm64", ("dotprod", "i8mm")), _zig("aarch64-macos")),
     "intel-macos": Machine(Target("darwin", "x86-64"), _zig("x86_64-macos")),
-    "arm-windows": Machine(Target("win32", "arm64", ("dotprod",)), _zig("aarch64-windows-gnu")),
-    "windows": Machine(Target("win32", "x86-64"), _zig("x86_64-windows-gnu"), ("wine",)),
+    "windows": Machine(
+        Target("win32", "x86-64"), _zig("x86_64-windows-gnu", runtime=True), ("wine",)
+    ),
+    "arm-windows": Machine(
+        Target("win32", "arm64", ("dotprod",)), _zig("aarch64-windows-gnu", runtime=True)
+    ),
 }

@@ -9,7 +9,6 @@ import pytest
 import fucina
 from fucina.device import cache
 from fucina.device.cpu import CpuDevice
-from fucina.evidence.harness import CheckError
 from tests.cross.cases import CASES, EVERY_SOURCE, harness_for, is_among
 from tests.cross.machines import MACHINES
 
@@ -37,7 +36,7 @@ def units(thorough):
     with Collector() as device:
         for job, case in CASES:
             if thorough or is_among(case, EVERY_SOURCE):
-                with suppress(CheckError):
+                with suppress(AssertionError):  # Its results are missing.
                     case.run(harness_for(device, job, case))
     kernels = {(k.source, thorough and k.text): k for k in reversed(device.kernels)}.values()
     pool = device.compiler.include_dir / "pool.c", '#include "pool.c"\n'
