@@ -21,9 +21,16 @@ INLINE void store(float *target, real v) { store_f32(target, v); }
 INLINE real choose(mask condition, real a, real b) { return select_f32(condition, a, b); }
 INLINE real where(mask condition, real v) { return (real)(condition & (vi32)v); } // Else zero.
 
+// `lesser` and `greater` give `b` where `a` is NaN. Where `b` is, backends differ.
+#if SIMD_NEON
+INLINE bool in_any_lane(mask condition) { return vmaxvq_u32((uint32x4_t)condition); }
+INLINE real lesser(real a, real b) { return vminnmq_f32(a, b); }
+INLINE real greater(real a, real b) { return vmaxnmq_f32(a, b); }
+#else
 INLINE bool in_any_lane(mask condition) { return lane_bits(condition); }
 INLINE real lesser(real a, real b) { return min_f32(a, b); }
 INLINE real greater(real a, real b) { return max_f32(a, b); }
+#endif
 INLINE real magnitude(real v) { return abs_f32(v); }
 INLINE real mul_add(real a, real b, real c) { return fma_f32(a, b, c); }
 INLINE real reciprocal(real v) { return 1.0f / v; }
@@ -37,12 +44,34 @@ INLINE real to_real(whole v) { return to_f32(v); }
 INLINE whole whole_where(mask condition, whole v) { return condition & v; }
 INLINE int add_up(whole v) { return (int)sum_lanes(to_f32(v)); } // Exact below 2^24.
 
+// A running sum of vectors. With AVX-512 it takes one half at a time, and so has AVX2's bits.
+#if SIMD_AVX512
+typedef __m256 Total;
+INLINE void add_to(Total *total, real v) {
+    *total = (*total + _mm512_castps512_ps256(v)) + _mm512_extractf32x8_ps(v, 1);
+}
+INLINE float total_of(Total total) { return sum_lanes(_mm512_insertf32x8(uniform(0), total, 0)); }
+#else
+typedef real Total;
+INLINE void add_to(Total *total, real v) { *total += v; }
+INLINE float total_of(Total total) { return sum_lanes(total); }
+#endif
+
 INLINE uint32_t float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
+#if SIMD_AVX512
+INLINE void to_halves(uint32_t words[4], const float values[8]) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT);
+    memcpy(words, &halves, sizeof halves);
+}
+INLINE void from_halves(float values[8], const uint32_t words[4]) {
+    _mm256_storeu_ps(values, _mm256_cvtph_ps(_mm_loadu_si128((const void *)words)));
+}
+#else
 INLINE void to_halves(uint32_t words[4], const float values[8]) {
     half halves[8];
     for (int i = 0; i < 8; i += LANES)
@@ -55,6 +84,7 @@ INLINE void from_halves(float values[8], const uint32_t words[4]) {
     for (int i = 0; i < 8; i += LANES)
         store(values + i, load_f16(halves + i));
 }
+#endif
 
 // Takes `count` places from a counter that all threads share, and returns the first.
 INLINE uint64_t claim(uint64_t *counter, uint64_t count) {
@@ -94,7 +124,7 @@ INLINE real logarithm(real x) {
 
 // Moments of unseen splats decay into subnormal numbers, which cost some processors a hundred
 // cycles each. Returns the mode to restore.
-#if SIMD_AVX2
+#if SIMD_AVX512 || SIMD_AVX2
 INLINE unsigned flush_subnormals(void) {
     const unsigned mode = _mm_getcsr();
     _mm_setcsr(mode | 0x8040);
