@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import threading
 import time
@@ -121,6 +122,13 @@ def test_a_broken_compiler_is_one_error(monkeypatch, command, message):
     monkeypatch.setenv("CC", command)
     with pytest.raises(DeviceError, match=message):
         CCompiler()
+
+
+def test_cc_may_be_a_path_with_spaces(monkeypatch, tmp_path):
+    (compiler := tmp_path / "Program Files" / "cc").parent.mkdir()
+    compiler.symlink_to(shutil.which("cc") or pytest.skip("needs cc"))
+    monkeypatch.setenv("CC", str(compiler))
+    assert CCompiler().identity.startswith(f"'{compiler}' ")
 
 
 def test_a_compilers_complaint_is_passed_on(cpu, tmp_path):

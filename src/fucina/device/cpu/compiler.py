@@ -94,6 +94,9 @@ def _name(command: Sequence[str]) -> str:
 
 def _compilers(target: Target) -> Iterator[Sequence[str]]:
     chosen = os.environ.get("CC", "")
+    if shutil.which(chosen):  # A path with spaces, as under Program Files, needs no quotes.
+        yield [chosen]
+        return
     try:
         words = shlex.split(chosen.replace("\\", "\\\\") if sys.platform == "win32" else chosen)
     except ValueError as error:
