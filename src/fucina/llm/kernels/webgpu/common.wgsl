@@ -8,6 +8,14 @@ fn sum_of(v: vec4f) -> f32 { return (v.x + v.y) + (v.z + v.w); }
 
 fn max_of(v: vec4f) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
 
+// Returns the bits of floats that may not be finite. Without the zero, which it cannot know, a
+// compiler could drop a test of them.
+fn bits_of(v: vec4f) -> vec4u { return bitcast<vec4u>(v) | vec4u(op.blocks_z >> 16); }
+
+fn are_finite(v: vec4f) -> vec4<bool> {
+    return (bits_of(v) & vec4u(0x7f800000)) != vec4u(0x7f800000);
+}
+
 // Returns the four halves in two words.
 fn widen(words: vec2u) -> vec4f {
     return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
@@ -16,7 +24,7 @@ fn widen(words: vec2u) -> vec4f {
 // Returns the nearest halves, or NaN past their range. WGSL's own packing may round towards zero,
 // and may give anything past the range.
 fn narrow(values: vec4f) -> vec2u {
-    let bits = bitcast<vec4u>(values);
+    let bits = bits_of(values);
     let fits = (bits & vec4u(0x7fffffff)) < vec4u(0x477ff000); // 65,520 would round up.
     let rounded = bitcast<vec4f>(select(vec4u(), (bits + 0x1000) & vec4u(0xffffe000), fits));
     let nans = select(vec4u(0x7e00, 0x7e000000, 0x7e00, 0x7e000000), vec4u(), fits);

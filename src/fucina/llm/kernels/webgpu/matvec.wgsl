@@ -92,7 +92,6 @@ fn publish(sums: Sums) {
 #if NORMED
     all_squares[thread] = squares;
 #endif
-    workgroupBarrier();
 }
 
 fn add_published(sums: ptr<function, Sums>, other: u32) {
@@ -111,8 +110,9 @@ fn join_slices(sums: ptr<function, Sums>) {
     if (thread < 64) {
         #unroll
         for (var i = 64u; i < THREADS; i += 64) { add_published(sums, thread + i); }
+        publish(*sums);
     }
-    publish(*sums);
+    workgroupBarrier(); // The gathered sums are whole.
 #endif
     if (thread < QUADS) {
         #unroll
@@ -140,6 +140,7 @@ fn matvec() {
     if (share.matrix == 2) { sums = slice_sums(2, tile, start); }
 #endif
     publish(sums);
+    workgroupBarrier(); // Every slice's sums are in.
     join_slices(&sums);
     if (thread >= QUADS) { return; }
 #if NORMED

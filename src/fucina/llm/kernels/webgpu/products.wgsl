@@ -98,8 +98,7 @@ fn clamped_swiglu(x: vec4f) -> vec4f { return at_most(x, 7) * sigmoid_of(1.702 *
 
 // What is not finite stays so, for the sampler to report. A driver's own `tanh` may be coarse.
 fn soft_cap(x: vec4f, cap: f32) -> vec4f {
-    let finite = (bitcast<vec4u>(x) & vec4u(0x7f800000)) != vec4u(0x7f800000);
-    return select(x, cap * (2 * sigmoid_of(2 * x / cap) - 1), finite);
+    return select(x, cap * (2 * sigmoid_of(2 * x / cap) - 1), are_finite(x));
 }
 
 // The sums of a quad's rows, for one row of output.

@@ -19,7 +19,7 @@ var<workgroup> firsts: array<u32, THREADS>;
 var<workgroup> masses: array<f32, THREADS>;
 var<workgroup> top_k_bound: atomic<u32>;
 
-fn is_finite(value: f32) -> bool { return (bitcast<u32>(value) & 0x7f800000) != 0x7f800000; }
+fn is_finite(value: f32) -> bool { return are_finite(vec4f(value)).x; }
 
 fn is_adjusted() -> bool { return settings.masked != 0 || settings.adjustment_count > 0; }
 
@@ -46,7 +46,7 @@ fn adjust() -> bool {
         let logit = op.logits[start + u32(change.token)];
         let score = select(logit * change.penalty, logit / change.penalty, logit > 0) + change.bias;
         if (is_allowed(u32(change.token))) {
-            let forbidden = bitcast<u32>(score) == 0xff800000;
+            let forbidden = bits_of(vec4f(score)).x == 0xff800000; // Minus infinity.
             op.adjusted[start + u32(change.token)] = select(score, LOWEST, forbidden);
         }
     }

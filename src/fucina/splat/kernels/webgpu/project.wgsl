@@ -12,7 +12,7 @@ fn colour_towards(direction: vec3f) -> vec3f {
     #unroll
     for (var k = 0u; k < HARMONICS; k++) { sum += basis[k] * parameters3(SH + 3 * k); }
     const INFINITY = 0x7f800000;
-    return select(vec3f(0), sum, bitcast<vec3u>(sum) <= vec3u(INFINITY));
+    return select(vec3f(0), sum, bitcast<vec3u>(rounded4(vec4f(sum, 0)).rgb) <= vec3u(INFINITY));
 }
 
 fn project() {
