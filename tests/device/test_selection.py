@@ -1,4 +1,6 @@
 import logging
+import os
+import subprocess
 import sys
 
 import pytest
@@ -38,12 +40,30 @@ def only_webgpu(request, monkeypatch):
     return device
 
 
-@pytest.mark.parametrize(("software", "chosen"), [(True, "cpu"), (False, "webgpu")])
-def test_auto_takes_an_adapter_unless_it_is_software(only_webgpu, monkeypatch, software, chosen):
-    monkeypatch.setattr("fucina.device.webgpu.adapter.is_software", lambda adapter: software)
-    monkeypatch.delenv("FUCINA_WEBGPU_ADAPTER")
-    with open_device("auto", 1) as device:
+@pytest.mark.parametrize(
+    ("kind", "name", "named", "chosen"),
+    [
+        ("DiscreteGPU", "AMD Radeon RX 7600", "", "webgpu"),
+        ("IntegratedGPU", "Apple M2", "", "webgpu"),
+        ("IntegratedGPU", "Intel(R) UHD Graphics 620", "", "cpu"),
+        ("IntegratedGPU", "AMD Radeon 8060S", "radeon", "webgpu"),
+        ("CPU", "llvmpipe", "", "cpu"),
+        ("CPU", "llvmpipe", "llvmpipe", "cpu"),
+    ],
+)
+def test_auto_takes_a_strong_or_named_gpu_and_never_software(
+    only_webgpu, monkeypatch, caplog, kind, name, named, chosen
+):
+    from fucina.device.webgpu import adapter
+
+    real = adapter.choose_adapter(only_webgpu.name)
+    monkeypatch.setattr(adapter, "_adapters", lambda: [real])
+    monkeypatch.setitem(real.info, "adapter_type", kind)
+    monkeypatch.setitem(real.info, "device", name)
+    monkeypatch.setenv("FUCINA_WEBGPU_ADAPTER", named)
+    with caplog.at_level(logging.INFO, "fucina"), open_device("auto", 1) as device:
         assert device.backend == chosen
+        assert ("`--device webgpu` takes it" in caplog.text) == (chosen == "cpu")
 
 
 def test_an_adapter_that_is_not_there_is_refused_with_those_that_are(only_webgpu, monkeypatch):
@@ -55,7 +75,23 @@ def test_an_adapter_that_is_not_there_is_refused_with_those_that_are(only_webgpu
         open_device("webgpu")
 
 
+def test_another_version_of_wgpu_is_refused_and_passed_over(only_webgpu, monkeypatch):
+    monkeypatch.setattr("wgpu.__version__", "0.29.0")
+    with pytest.raises(DeviceError, match=r"needs wgpu 0\.33, and found 0\.29\.0"):
+        open_device("webgpu")
+    with open_device("auto", 1) as device:
+        assert device.backend == "cpu"
+
+
+@pytest.mark.parametrize("library", ["absent.so", __file__], ids=["absent", "damaged"])
+def test_a_library_that_does_not_load_is_a_devices_error(only_webgpu, library):
+    code = "from fucina.device import open_device; open_device('webgpu')"
+    environment = os.environ | {"WGPU_LIB_PATH": library, "PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"DeviceError: wgpu could not load its library" in run.stderr
+
+
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fucina.device.webgpu.adapter", None)
+    monkeypatch.setitem(sys.modules, "wgpu", None)
     with pytest.raises(DeviceError, match=r"pip install 'fucina\[webgpu\]'"):
         open_device("webgpu")

@@ -3,12 +3,14 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fucina.device import Contract, Grid, Kernel, open_device, reads, record_type, updates, writes
 from fucina.device.kernel import ContractError
+from fucina.device.webgpu import heaps
 from fucina.errors import CapacityError, DeviceError, InputError, UnsupportedError
 from fucina.evidence.harness import CheckError, Harness
 
@@ -43,7 +45,7 @@ def cramped(webgpu):
     from fucina.device.webgpu.adapter import choose_adapter
     from fucina.device.webgpu.backend import WebGpuDevice
 
-    return WebGpuDevice(choose_adapter(None, True, webgpu.name), piece_bytes=1 << 16)
+    return WebGpuDevice(choose_adapter(webgpu.name), piece_bytes=1 << 16)
 
 
 def test_copies_and_replays_keep_their_order(webgpu):
@@ -99,6 +101,39 @@ def test_a_reserved_buffer_grows_under_a_recorded_program(webgpu):
         program.replay()
     assert (webgpu.read(pool[:64]) == 7).all()
     assert not webgpu.read(pool[4_999_000:5_000_000]).any()
+
+
+@pytest.mark.parametrize("megabytes", [170, 200, 400])
+def test_reserved_buffers_that_fit_can_grow_to_their_ends(webgpu, monkeypatch, megabytes):
+    """A buffer grows by moving, so for a moment its old and its new memory are both held."""
+    capacity, peaks = megabytes * 10**6, []
+    monkeypatch.setattr("fucina.device.webgpu.heaps.usable_bytes", lambda info: capacity)
+    with open_device("webgpu") as device:
+        pools = [device.reserve((size,), np.int32) for size in (25_000_000, 12_500_000)]
+        program = device.record([double_and_add(pool[:64], 1) for pool in pools])
+        program.replay()
+        queue, destroy = device._queue, device._queue.destroy
+        queue.destroy = lambda old: peaks.append(queue.allocated) or destroy(old)
+        for end in range(0, 25_000_001, 500_000):
+            for pool in pools:
+                device.commit(pool[:end])
+        assert max(peaks) <= capacity
+        assert device.free_bytes() == pytest.approx(capacity - 150e6, abs=1e5)
+        assert all((device.read(pool[:64]) == 1).all() for pool in pools)
+
+
+@pytest.mark.parametrize(("lengthy", "submissions"), [(False, 1), (True, 3)])
+def test_lengthy_kernels_are_submitted_a_few_at_a_time(webgpu, monkeypatch, lengthy, submissions):
+    values, submitted, submit = webgpu.allocate((64,), np.int32), [], webgpu._queue.submit
+    kernel = replace(DOUBLE_AND_ADD, constants={"PROBE": 0, "LENGTHY": lengthy})
+    launches = [replace(double_and_add(values, term), kernel=kernel) for term in range(17)]
+    program = webgpu.record(launches)
+    monkeypatch.setattr(webgpu._queue, "submit", lambda each: submitted.append(0) or submit(each))
+    for replays in range(1, 4):
+        webgpu.write(values, np.zeros(64, np.int32))
+        program.replay()
+        assert len(submitted) == replays * submissions
+    assert (webgpu.read(values) == sum(term << 16 - term for term in range(17))).all()
 
 
 def test_a_grid_may_pass_the_limit_of_one_dispatch(webgpu):
@@ -198,12 +233,30 @@ def test_memory_is_counted_and_an_excess_refused(webgpu):
         webgpu.allocate((1 << 50,), np.uint8)
 
 
+@pytest.mark.parametrize(
+    ("api", "free", "usable"), [("Metal", 7, 7), ("Metal", 20, 16), ("Vulkan", 20, 12)]
+)
+def test_a_gpu_that_shares_memory_gets_what_is_free_and_allowed(monkeypatch, api, free, usable):
+    monkeypatch.setattr(heaps, "available_memory", lambda: free << 30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=24 << 30))
+    info = {"adapter_type": "IntegratedGPU", "backend_type": api}
+    assert heaps.usable_bytes(info) == usable << 30
+
+
+def test_an_adapter_with_less_workgroup_memory_is_refused(webgpu, monkeypatch):
+    from fucina.device.webgpu.adapter import choose_adapter
+
+    limits = choose_adapter(webgpu.name).limits
+    monkeypatch.setitem(limits, "max-compute-workgroup-storage-size", 16384)
+    with pytest.raises(DeviceError, match="has 16,384 bytes of workgroup memory"):
+        open_device("webgpu")
+
+
 def test_vulkan_tells_the_adapters_memory(webgpu):
     from fucina.device.webgpu.adapter import choose_adapter
-    from fucina.device.webgpu.heaps import vulkan_budget
 
     if webgpu.api != "Vulkan":
         pytest.skip("the adapter is not Vulkan's")
-    info = choose_adapter(None, True, webgpu.name).info
-    assert 1 << 26 < vulkan_budget(info["vendor_id"], info["device_id"]) < 1 << 42
-    assert vulkan_budget(0, 1) is None
+    info = choose_adapter(webgpu.name).info
+    assert 1 << 26 < heaps.vulkan_budget(info["vendor_id"], info["device_id"]) < 1 << 42
+    assert heaps.vulkan_budget(0, 1) is None

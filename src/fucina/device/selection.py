@@ -53,11 +53,10 @@ def _usable_cuda() -> Device | None:
 
 
 def _usable_webgpu() -> Device | None:
-    """Never a software adapter: the CPU's own kernels are far faster."""
     from fucina.device.webgpu import any_gpu_present, open_webgpu
 
     try:
-        return open_webgpu(software=False) if any_gpu_present() else None
+        return open_webgpu(unasked=True) if any_gpu_present() else None
     except DeviceError as error:
         log.info("No GPU is used through WebGPU. %s", error)
         return None

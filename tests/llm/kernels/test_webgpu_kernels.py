@@ -86,6 +86,15 @@ def test_what_passes_the_binding_limit_is_launched_in_windows(
     assert launches_of(webgpu, pattern, chunks).count(kernel) == launches
 
 
+@pytest.mark.parametrize(("chunks", "lengthy"), [(ONE, False), (MANY, True)])
+def test_only_a_prompts_products_are_lengthy(webgpu, chunks, lengthy):
+    rig = Rig(webgpu)
+    rig.backend.lowered = []
+    check_operation(rig, ops.Product(ANY, ANY, affine(F16, 32, 32), ANY), chunks)
+    ((_, (launch,)),) = rig.backend.lowered
+    assert launch.kernel.constants["LENGTHY"] == lengthy
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chunks", [ONE, MANY], ids=["one", "many"])
 def test_a_head_past_128_mib(webgpu, chunks):

@@ -25,22 +25,32 @@ def describe(adapter: Any) -> str:
     return f"{adapter.info['device']} through {through}"
 
 
-def choose_adapter(api: str | None, software: bool, name: str) -> Any:
+def choose_adapter(name: str, api: str | None = None, unasked: bool = False) -> Any:
     """Return the strongest adapter of an API, or of either, that has `name` in its own."""
-    found = _adapters()
-    if not found:
+    if not (found := _adapters()):
         mend = "" if sys.platform == "darwin" else " Install your GPU's Vulkan driver."
         raise DeviceError(f"Neither Metal nor Vulkan offers an adapter here.{mend}")
-    for adapter in found:
-        if (
-            api in (None, adapter.info["backend_type"])
-            and (software or not is_software(adapter))
-            and name.lower() in describe(adapter).lower()
-        ):
-            return adapter
-    wanted = f"{api or ('WebGPU' if software else 'hardware')} adapter"
-    named = f" with {name!r} (FUCINA_WEBGPU_ADAPTER) in its name" if name else ""
-    raise DeviceError(f"There is no {wanted}{named} here, only {'; '.join(map(describe, found))}.")
+    fitting = [
+        adapter
+        for adapter in found
+        if api in (None, adapter.info["backend_type"]) and name.lower() in describe(adapter).lower()
+    ]
+    if not fitting:
+        named = f" with {name!r} (FUCINA_WEBGPU_ADAPTER) in its name" if name else ""
+        others = "; ".join(map(describe, found))
+        raise DeviceError(f"There is no {api or 'WebGPU'} adapter{named} here, only {others}.")
+    best = fitting[0]
+    if unasked and (is_software(best) or not (name or _is_strong(best))):
+        raise DeviceError(
+            f"{describe(best)} may be slower than the CPU. `--device webgpu` takes it all the same."
+        )
+    return best
+
+
+def _is_strong(adapter: Any) -> bool:
+    """Apart from Apple's, most integrated GPUs are small, and share the CPU's slow memory."""
+    kind, name = adapter.info["adapter_type"], adapter.info["device"]
+    return bool(kind == "DiscreteGPU" or name.startswith("Apple M"))
 
 
 @cache

@@ -16,7 +16,7 @@ from fucina.device.webgpu import heaps, native
 from fucina.device.webgpu.adapter import describe, is_software
 from fucina.device.webgpu.binder import MARGIN, Binder
 from fucina.device.webgpu.clock import Clock
-from fucina.device.webgpu.gpu import FEATURES, WebGpu
+from fucina.device.webgpu.gpu import FEATURES, WORKGROUP_BYTES, WebGpu
 from fucina.device.webgpu.memory import GpuMemory, Stretch
 from fucina.device.webgpu.program import WebGpuProgram
 from fucina.device.webgpu.queue import TRANSFER_BYTES, WORD, Queue
@@ -24,6 +24,8 @@ from fucina.errors import CapacityError, DeviceError, format_bytes
 
 _LARGEST_PIECE = 2**32 - 2**22
 """Drivers that claim larger buffers cannot all allocate them."""
+_MOST_METAL_THREADS = 256
+"""Metal allows a kernel fewer threads as it needs more registers, and `wgpu` does not check."""
 
 
 class WebGpuDevice(WebGpu):
@@ -41,6 +43,11 @@ class WebGpuDevice(WebGpu):
             for ours, its in FEATURES.items()
             if its in adapter.features and ours not in without
         )
+        if (shared := adapter.limits["max-compute-workgroup-storage-size"]) < WORKGROUP_BYTES:
+            raise DeviceError(
+                f"{self.name} has {shared:,} bytes of workgroup memory, "
+                f"and fucina's kernels need {WORKGROUP_BYTES:,}."
+            )
         self.lanes = native.subgroup_sizes(adapter)
         try:
             handle = adapter.request_device_sync(
@@ -53,8 +60,9 @@ class WebGpuDevice(WebGpu):
         bindable = min(self._piece_bytes, handle.limits["max-storage-buffer-binding-size"])
         self.largest_operand = bindable - 3 * MARGIN
         self.most_threads = handle.limits["max-compute-invocations-per-workgroup"]
-        self._usable_bytes = heaps.usable_bytes(adapter.info)
-        self._queue = Queue(handle)
+        if self.api == "Metal":
+            self.most_threads = min(self.most_threads, _MOST_METAL_THREADS)
+        self._queue = Queue(handle, heaps.usable_bytes(adapter.info))
         self._clock = Clock(self._queue, "timestamps" in self.features)
         self._binder = Binder(self._queue)
 
@@ -64,11 +72,8 @@ class WebGpuDevice(WebGpu):
 
     def reserve(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         element = np.dtype(dtype)
-        nbytes = math.prod(shape) * element.itemsize
-        if nbytes > self._piece_bytes:
-            return self.allocate(shape, dtype)
-        with self._queue as queue:
-            return Buffer(GpuMemory(queue, nbytes, self._piece_bytes, True), 0, shape, element)
+        memory = self._allocate(math.prod(shape) * element.itemsize, reserved=True)
+        return Buffer(memory, 0, shape, element)
 
     def commit(self, buffer: Buffer) -> None:
         with self._queue:
@@ -94,7 +99,8 @@ class WebGpuDevice(WebGpu):
         """A pipeline depends on its launch, so `record` compiles it. Drivers have a cache."""
 
     def free_bytes(self) -> int:
-        return max(self._usable_bytes - self._queue.allocated, 0)
+        with self._queue as queue:
+            return max(queue.capacity - queue.allocated, 0)
 
     def synchronize(self) -> None:
         with self._queue as queue:
@@ -103,14 +109,14 @@ class WebGpuDevice(WebGpu):
     def close(self) -> None:
         self.synchronize()
 
-    def _allocate(self, nbytes: int) -> Memory:
-        if nbytes > self._usable_bytes:
+    def _allocate(self, nbytes: int, reserved: bool = False) -> Memory:
+        if nbytes > self._queue.capacity:
             raise CapacityError(
                 f"Could not allocate {format_bytes(nbytes)} of GPU memory; "
                 f"{format_bytes(self.free_bytes())} are free."
             )
         with self._queue as queue:
-            return GpuMemory(queue, nbytes, self._piece_bytes)
+            return GpuMemory(queue, nbytes, self._piece_bytes, reserved)
 
     def _write(self, buffer: Buffer, array: Array) -> None:
         with self._queue as queue:

@@ -99,9 +99,7 @@ class Clock:
         return int(page.ticks()[at + 1]), now
 
     def _run_and_wait(self, dispatches: Sequence[Dispatch]) -> Interval:
-        encoder = self._queue.encoder()
-        native.compute_pass(encoder, dispatches, None)
-        commands = encoder.finish()
+        commands = self._queue.encode(dispatches)
         self._queue.synchronize()
         start = time.perf_counter()
         self._queue.submit(commands)

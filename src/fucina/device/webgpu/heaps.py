@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
+
 from fucina.device.host import available_memory
 
-_SHARED_SHARE = 2 / 3
-"""Of the host's free memory, for a GPU that shares it. Metal allows about as much of the whole."""
+_SHARES = {"Metal": 2 / 3, "Vulkan": 1 / 2}
+"""How much of the host's whole memory drivers usually allow to a GPU that shares it."""
 _UNKNOWN_BYTES = 4 << 30
 
 _APPLICATION_INFO, _INSTANCE_INFO, _MEMORY_PROPERTIES, _MEMORY_BUDGET = 0, 1, 1000059006, 1000237000
@@ -22,7 +24,8 @@ _HEAP_COUNT_AT, _HEAPS_AT, _BUDGETS_AT = 16 + 260, 16 + 264, 16
 def usable_bytes(info: Mapping[str, Any]) -> int:
     """Return what a process that holds nothing yet may allocate on the adapter."""
     if info["adapter_type"] != "DiscreteGPU":
-        return int(_SHARED_SHARE * available_memory())
+        allowed = int(_SHARES[info["backend_type"]] * psutil.virtual_memory().total)
+        return min(allowed, available_memory())
     return vulkan_budget(info["vendor_id"], info["device_id"]) or _UNKNOWN_BYTES
 
 

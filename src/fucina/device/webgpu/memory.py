@@ -38,7 +38,9 @@ class GpuMemory:
         self.nbytes, self._queue, self._piece_bytes = nbytes, queue, piece_bytes
         self._size = size = round_up(max(nbytes, 1), ALIGNMENT)
         if reserved and size <= piece_bytes:
-            size = min(size, _LEAST_COMMITTED)
+            queue.promised[self] = size
+            size = self._next_size(_LEAST_COMMITTED)
+            queue.promised[self] -= size
         self._pieces = [
             self._new_piece(start, min(start + piece_bytes, size))
             for start in range(0, size, piece_bytes)
@@ -47,9 +49,14 @@ class GpuMemory:
     def commit(self, end: int) -> None:
         old = self._pieces[-1]
         if end > old.end:
-            size = min(max(round_up(end, ALIGNMENT), 2 * old.end), self._size)
+            size = self._next_size(max(round_up(end, ALIGNMENT), 2 * old.end))
             self._pieces = [self._moved(0, size)]
-            old.buffer.destroy()  # Programs that are not replayed would keep it alive.
+            self._queue.promised[self] = self._size - size
+            self._queue.destroy(old.buffer)
+
+    def _next_size(self, wanted: int) -> int:
+        """A part is held beside the whole while it moves there, so it must fit in what is spare."""
+        return wanted if wanted < min(self._size, self._queue.spare) else self._size
 
     def stretches(self, offset: int, nbytes: int) -> Iterator[Stretch]:
         for piece in self._pieces:

@@ -7,12 +7,15 @@ from typing import Any
 from fucina.device.base import Program
 from fucina.device.kernel import Launch
 from fucina.device.trace import Later
-from fucina.device.webgpu import native
 from fucina.device.webgpu.clock import Clock
 from fucina.device.webgpu.native import Dispatch
 from fucina.device.webgpu.queue import Queue
 
 Bind = Callable[[Sequence[Launch]], list[list[Dispatch]]]
+
+_MOST_LENGTHY = 8
+"""Systems reset a GPU that spends a few seconds on one submission, as a small one would on a
+prompt's step. So a submission has only so many kernels with the constant `LENGTHY`."""
 
 
 class WebGpuProgram(Program):
@@ -21,7 +24,7 @@ class WebGpuProgram(Program):
         self._queue, self._clock, self._bind = queue, clock, bind
         self._bound_at = -1
         self._replayed = False
-        self._encoded: Any = None
+        self._encoded: list[Any] = []
         with queue:
             self._refresh()
 
@@ -29,8 +32,9 @@ class WebGpuProgram(Program):
         """From the second on, it encodes the next replay while this one runs."""
         with self._queue as queue:
             self._refresh()
-            commands, self._encoded = self._encoded or self._encode(), None
-            queue.submit(commands)
+            encoded, self._encoded = self._encoded or self._encode(), []
+            for commands in encoded:
+                queue.submit(commands)
             if self._replayed:
                 self._encoded = self._encode()
             self._replayed = True
@@ -38,7 +42,8 @@ class WebGpuProgram(Program):
     def time(self, repeats: int = 1) -> float:
         with self._queue:
             self._refresh()
-            ((start, end),) = self._clock.run([self._dispatches * repeats])()
+            dispatches = list(chain.from_iterable(self._by_launch))
+            ((start, end),) = self._clock.run([dispatches * repeats])()
         return (end - start) / repeats
 
     def time_launches(self) -> list[float]:
@@ -52,12 +57,23 @@ class WebGpuProgram(Program):
 
     def _refresh(self) -> None:
         if self._bound_at != self._queue.moves:
-            self._encoded = None
+            self._encoded = []
             self._by_launch = self._bind(self.launches)
-            self._dispatches = list(chain.from_iterable(self._by_launch))
+            self._by_submission = _submissions(self.launches, self._by_launch)
             self._bound_at = self._queue.moves
 
-    def _encode(self) -> Any:
-        encoder = self._queue.encoder()
-        native.compute_pass(encoder, self._dispatches, None)
-        return encoder.finish()
+    def _encode(self) -> list[Any]:
+        return [self._queue.encode(dispatches) for dispatches in self._by_submission]
+
+
+def _submissions(
+    launches: Sequence[Launch], by_launch: Sequence[list[Dispatch]]
+) -> list[list[Dispatch]]:
+    submissions: list[list[Dispatch]] = [[]]
+    lengthy = 0
+    for launch, dispatches in zip(launches, by_launch, strict=True):
+        lengthy += bool(launch.kernel.constants.get("LENGTHY"))
+        if lengthy > _MOST_LENGTHY * len(submissions):
+            submissions.append([])
+        submissions[-1] += dispatches
+    return submissions

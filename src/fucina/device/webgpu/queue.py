@@ -1,11 +1,11 @@
 """A device's one queue, on which copies and dispatches run in the order they are asked."""
 
 import threading
-import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import wgpu
@@ -26,11 +26,15 @@ _USAGE = wgpu.BufferUsage
 class Queue:
     """Use it in a `with`, which keeps other threads out, and turns `wgpu`'s errors into ours."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, capacity: int) -> None:
         self.device = device
+        self.capacity = capacity
+        """The bytes that all buffers together may have."""
+        self.promised: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        """The bytes that each reserved allocation has yet to take."""
         self.moves = 0
         """Counts the times that memory has moved to another buffer. Bindings are then stale."""
-        self.allocated = 0
+        self._sizes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self._in_flight: deque[int] = deque()
         self._unsent_bytes = 0
@@ -45,6 +49,15 @@ class Queue:
         if isinstance(error, wgpu.GPUError):
             raise DeviceError(f"wgpu failed: {error.message.strip()}") from error
 
+    @property
+    def allocated(self) -> int:
+        return sum(self._sizes.values())
+
+    @property
+    def spare(self) -> int:
+        """The bytes that would be left if all that is reserved were committed."""
+        return self.capacity - self.allocated - sum(self.promised.values())
+
     def new_buffer(self, nbytes: int, usage: int = _USAGE.STORAGE | _USAGE.COPY_SRC) -> Any:
         """It starts as zeros."""
         try:
@@ -56,17 +69,22 @@ class Queue:
                 f"Could not allocate {format_bytes(nbytes)} of GPU memory, beside the "
                 f"{format_bytes(self.allocated)} in use."
             ) from error
-        self.allocated += nbytes
-        weakref.finalize(buffer, Queue._forget, weakref.ref(self), nbytes)
+        self._sizes[buffer] = nbytes
         return buffer
 
-    @staticmethod
-    def _forget(reference: "weakref.ref[Queue]", nbytes: int) -> None:
-        if queue := reference():
-            queue.allocated -= nbytes
+    def destroy(self, buffer: Any) -> None:
+        """Free it now, though programs that are not replayed still refer to it."""
+        buffer.destroy()
+        del self._sizes[buffer]
+        self.synchronize()
 
     def encoder(self) -> Any:
         return self.device.create_command_encoder()
+
+    def encode(self, dispatches: Sequence[native.Dispatch]) -> Any:
+        """Return commands, to be submitted once, that run them in one pass."""
+        native.compute_pass(encoder := self.encoder(), dispatches, None)
+        return encoder.finish()
 
     def submit(self, commands: Any) -> int:
         """The host gets only so far ahead: each submission holds memory until it has run."""

@@ -155,10 +155,9 @@ def _matvec(context: Context, job: Job, routes: dict[str, Buffer]) -> Iterator[L
 
 
 def _matvec_threads(context: Context, job: Job, workgroups: int) -> int:
-    """Eight threads take a group of columns. Metal allows a kernel fewer as it needs registers."""
+    """Eight threads take a group of columns."""
     choice = context.choices["matvec_threads"]
-    widened = workgroups < _FEW_TILES and context.gpu.api != "Metal"
-    most = int(choice) if choice != "auto" else 512 if widened else 256
+    most = int(choice) if choice != "auto" else 512 if workgroups < _FEW_TILES else 256
     enough = 8 * power_of_two(ceil_div(job.matrices[0].columns, GROUP))
     return max(min(most, enough, context.gpu.most_threads), 64)
 
@@ -192,6 +191,7 @@ def _terms(context: Context, job: Job, window: Window) -> Terms:
         "TURNED": qkv is not None and qkv.turns is not None,
         "OUT_WIDTH": product.out.shape[1],
         "KV": np.dtype(np.float32),
+        "LENGTHY": job.out_rows > _MOST_SINGLE_ROWS * job.used,
     }
     constants, arguments = matrix_terms(context, job.matrices, window)
     arguments |= {
