@@ -1,5 +1,7 @@
 """The WebGPU device itself: its memory, its bindings and its clock."""
 
+import ctypes
+import struct
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -250,6 +252,19 @@ def test_an_adapter_with_less_workgroup_memory_is_refused(webgpu, monkeypatch):
     monkeypatch.setitem(limits, "max-compute-workgroup-storage-size", 16384)
     with pytest.raises(DeviceError, match="has 16,384 bytes of workgroup memory"):
         open_device("webgpu")
+
+
+@pytest.mark.parametrize(("budget", "used", "left"), [(0, 0, 8), (7, 0, 7), (7, 5, 2), (7, 9, 0)])
+def test_a_second_device_gets_what_the_first_left_of_a_heap(budget, used, left):
+    def report(device, memory):
+        struct.pack_into("I", memory, 276, 2)
+        struct.pack_into("QIQI", memory, 280, 64, 0, 8, 1)  # The host's heap, and the GPU's.
+        (chained,) = struct.unpack_from("P", memory, 8)
+        budgets = (ctypes.c_uint64 * 32).from_address(chained + 16)
+        budgets[1], budgets[17] = budget, used
+
+    vulkan = SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=report)
+    assert list(heaps._local_heaps(vulkan, None)) == [left]
 
 
 def test_vulkan_tells_the_adapters_memory(webgpu):

@@ -18,19 +18,20 @@ _UNKNOWN_BYTES = 4 << 30
 _APPLICATION_INFO, _INSTANCE_INFO, _MEMORY_PROPERTIES, _MEMORY_BUDGET = 0, 1, 1000059006, 1000237000
 _VULKAN_1_1 = 1 << 22 | 1 << 12
 _DEVICE_LOCAL = 1
-_HEAP_COUNT_AT, _HEAPS_AT, _BUDGETS_AT = 16 + 260, 16 + 264, 16
+_HEAP_COUNT_AT, _HEAPS_AT, _BUDGETS_AT, _USAGES_AT = 16 + 260, 16 + 264, 16, 16 + 128
 
 
 def usable_bytes(info: Mapping[str, Any]) -> int:
-    """Return what a process that holds nothing yet may allocate on the adapter."""
+    """Return what may be allocated on the adapter, beside all that is there now."""
     if info["adapter_type"] != "DiscreteGPU":
         allowed = int(_SHARES[info["backend_type"]] * psutil.virtual_memory().total)
         return min(allowed, available_memory())
-    return vulkan_budget(info["vendor_id"], info["device_id"]) or _UNKNOWN_BYTES
+    budget = vulkan_budget(info["vendor_id"], info["device_id"])
+    return _UNKNOWN_BYTES if budget is None else budget
 
 
 def vulkan_budget(vendor_id: int, device_id: int) -> int | None:
-    """Return the budget of a GPU's largest heap, or its size if the driver keeps no budget."""
+    """Return what is left of the budget of a GPU's largest heap, or else that heap's size."""
     try:
         vulkan = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
     except OSError:
@@ -67,7 +68,9 @@ def _local_heaps(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Iterator[int]:
     for heap in range(struct.unpack_from("I", memory, _HEAP_COUNT_AT)[0]):
         size, flags = struct.unpack_from("QI", memory, _HEAPS_AT + 16 * heap)
         if flags & _DEVICE_LOCAL:
-            yield struct.unpack_from("Q", budgets, _BUDGETS_AT + 8 * heap)[0] or size
+            (budget,) = struct.unpack_from("Q", budgets, _BUDGETS_AT + 8 * heap)
+            (used,) = struct.unpack_from("Q", budgets, _USAGES_AT + 8 * heap)
+            yield max((budget or size) - used, 0)  # A budget counts this process's own buffers.
 
 
 def _struct(layout: str, *members: int) -> ctypes.Array[ctypes.c_char]:
