@@ -141,7 +141,7 @@ def test_refusals_name_the_flag_or_the_device_that_is_short(lay_out):
         lay_out("30b-a3b", Offload(8 * GB, 1), cpu_free=4 * GB)
 
 
-@pytest.fixture(params=["simulated", "cuda"])
+@pytest.fixture(params=["simulated", "cuda", pytest.param("webgpu", marks=pytest.mark.slow)])
 def gpu(request):
     return request.getfixturevalue(request.param)
 
@@ -185,7 +185,8 @@ def test_a_split_model_agrees_with_an_unsplit_one(tiny, gpu, split_engine, caplo
     assert_close(chunked_logits(engine, TEXT, chunks), expected)
 
     program = engine.last_program
-    assert {launch.kernel.source.suffix for launch in program.launches} == {".c", ".cu"}
+    theirs = {"cuda": ".cu", "webgpu": ".wgsl"}[gpu.backend]
+    assert {launch.kernel.source.suffix for launch in program.launches} == {".c", theirs}
     assert len(program.time_launches()) == len(program.launches)
     assert program.time() > 0
 
@@ -202,7 +203,7 @@ def test_state_on_both_devices_is_forked_saved_and_fed(tiny, gpu, split_engine):
     (drawn,) = engine.step([Chunk(first, TEXT[:34], [GREEDY])])
     fork = engine.state.fork(first, 34)
     saved = [device.read(buffer) for device, buffer in engine.state.parts(first, 34)]
-    assert {device.backend for device, _ in engine.state.parts(first, 34)} == {"cpu", "cuda"}
+    assert {device.backend for device, _ in engine.state.parts(first, 34)} == {"cpu", gpu.backend}
 
     expected = next_logits(engine, first, token=drawn + 1, fed=0)
     assert np.array_equal(next_logits(engine, fork, drawn), expected)
