@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := .venv/has-cuda .venv/has-photos .venv/has-viewer
+EXTRAS := .venv/has-cuda .venv/has-photos .venv/has-viewer .venv/has-webgpu .venv/has-ziglang
 NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: demo test test-slow lint format bench
