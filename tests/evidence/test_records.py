@@ -116,3 +116,13 @@ def test_committed_records_come_from_a_clean_commit_and_name_no_path():
     for path in (ROOT / "records").glob("*.json"):
         assert not (read_record(path)["fucina"]["commit"] or "").endswith("+edits"), path
         assert not re.search(r'[" ]/\w+/', path.read_text()), path
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("job", qualification.JOBS)
+def test_committed_records_check_and_time_both_jobs(backend, job):
+    records = map(read_record, (ROOT / "records").glob("*.json"))
+    own = [r for r in records if r["machine"]["backend"] == backend and job in r["variants"]]
+    kinds = {record["kind"] for record in own if record["machine"]["driver"]}
+    assert "check" in kinds
+    assert kinds & {"profile", "audit"}
