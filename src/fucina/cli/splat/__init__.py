@@ -2,7 +2,7 @@
 
 import typer
 
-from fucina.cli.splat import convert, demo, evaluate, render, train, view
+from fucina.cli.splat import convert, demo, evaluate, render, sweep, train, view
 
 app = typer.Typer(
     help="Train, score, show and convert Gaussian splats.",
@@ -10,6 +10,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("train")(train.train_command)
+app.command("sweep")(sweep.sweep_command)
 app.command("eval")(evaluate.eval_command)
 app.command("render")(render.render_command)
 app.command("view")(view.view_command)

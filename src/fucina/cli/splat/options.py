@@ -38,3 +38,6 @@ BackgroundOption = Annotated[str, typer.Option(help="white or black.")]
 ResolutionOption = Annotated[
     int | None, typer.Option(help="Shrink images to this long side.", show_default="1920")
 ]
+MaxSplatsOption = Annotated[
+    int | None, typer.Option(help="Growth stops here.", show_default="by the photographs' pixels")
+]

@@ -9,6 +9,7 @@ import typer
 from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
 from fucina.cli.output import print_lines, print_result
 from fucina.cli.splat.options import (
+    MaxSplatsOption,
     OutputOption,
     OverwriteOption,
     PortOption,
@@ -25,10 +26,7 @@ def train_command(
     steps: Annotated[
         int | None, typer.Option(help="All schedules scale with it.", show_default="30000")
     ] = None,
-    max_splats: Annotated[
-        int | None,
-        typer.Option(help="Growth stops here.", show_default="by the photographs' pixels"),
-    ] = None,
+    max_splats: MaxSplatsOption = None,
     seed: Annotated[
         int | None, typer.Option(help="For every random choice.", show_default="0")
     ] = None,

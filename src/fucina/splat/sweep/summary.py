@@ -1,0 +1,106 @@
+"""A sweep's table: means over seeds and over scenes, and their changes from an earlier sweep."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean, stdev
+
+from fucina.splat.sweep.ledger import Entry, Score
+from fucina.splat.sweep.plan import Run
+
+_Pair = tuple[Score, Score]
+"""A run now, and the run of the same scene, variant and seed in the earlier sweep."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    psnr: float
+    ssim: float
+    splats: float
+    seconds: float
+    resumed: bool
+    """If so, `seconds` lacks the time before a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """Over the runs that both sweeps have scored."""
+
+    runs: int
+    psnr: float
+    ssim: float
+    splats_ratio: float
+    seconds_ratio: float | None
+    """None unless each of those runs was unbroken, and on the same device, both times."""
+
+
+@dataclass(frozen=True)
+class Row:
+    scene: str | None
+    """None for a variant's mean, in which each scene that has a score counts once."""
+    variant: str
+    scored: int
+    runs: int
+    figures: Figures | None
+    psnr_deviation: float | None
+    """The standard deviation over a scene's seeds."""
+    change: Change | None
+
+
+def summarise(entries: Sequence[Entry], earlier: Sequence[Entry] = ()) -> list[Row]:
+    before = {entry.run.place: entry.score for entry in earlier}
+    variants: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in entries:
+        variants[entry.run.variant][entry.run.scene].append(entry)
+
+    def row(scene: str | None, variant: str, groups: Sequence[Sequence[Entry]]) -> Row:
+        scores = [[entry.score for entry in group if entry.score] for group in groups]
+        pairs = [
+            [(e.score, old) for e in group if e.score and (old := before.get(e.run.place))]
+            for group in groups
+        ]
+        spread = stdev(s.psnr for s in scores[0]) if scene and len(scores[0]) > 1 else None
+        counts = sum(map(len, scores)), sum(map(len, groups))
+        figures = _means(scores) if any(scores) else None
+        return Row(scene, variant, *counts, figures, spread, _change(pairs) if any(pairs) else None)
+
+    rows = []
+    for variant, scenes in variants.items():
+        rows += [row(scene, variant, [group]) for scene, group in scenes.items()]
+        rows.append(row(None, variant, list(scenes.values())))
+    return rows
+
+
+def differences(runs: Sequence[Run], earlier: Sequence[Entry]) -> list[str]:
+    """Say where an earlier sweep was set up otherwise, which a comparison might hide."""
+    before = {entry.run.place: asdict(entry.run.setup) for entry in earlier if entry.score}
+    if not (shared := [run for run in runs if run.place in before]):
+        return ["has no score for any of these scenes, variants and seeds"]
+    found = (
+        f"has {name} {before[run.place][name]}, and this sweep {value}"
+        for run in shared
+        for name, value in asdict(run.setup).items()
+        if before[run.place][name] != value
+    )
+    return list(dict.fromkeys(found))
+
+
+def _means(scenes: Sequence[Sequence[Score]]) -> Figures:
+    def mean(name: str) -> float:
+        return fmean(fmean(getattr(score, name) for score in seeds) for seeds in scenes if seeds)
+
+    resumed = any(score.first_step for seeds in scenes for score in seeds)
+    return Figures(mean("psnr"), mean("ssim"), mean("splats"), mean("seconds"), resumed)
+
+
+def _change(scenes: Sequence[Sequence[_Pair]]) -> Change:
+    now, then = (_means([[pair[side] for pair in pairs] for pairs in scenes]) for side in (0, 1))
+    alike = all(new.device == old.device for pairs in scenes for new, old in pairs)
+    timed = alike and not (now.resumed or then.resumed) and then.seconds > 0
+    return Change(
+        sum(map(len, scenes)),
+        now.psnr - then.psnr,
+        now.ssim - then.ssim,
+        now.splats / max(then.splats, 1),
+        now.seconds / then.seconds if timed else None,
+    )

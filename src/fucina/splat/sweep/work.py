@@ -1,0 +1,94 @@
+"""One run, in whichever process it is given to. It goes on from whatever its folder holds."""
+
+import logging
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fucina.device import open_device
+from fucina.errors import FucinaError, StorageError
+from fucina.progress import log
+from fucina.splat.evaluation import evaluate
+from fucina.splat.formats import RESULT_NAME, load_for_scene
+from fucina.splat.scenes import load_scene
+from fucina.splat.sweep.ledger import LEDGER_NAME, Entry, Score
+from fucina.splat.sweep.plan import Run
+from fucina.splat.training.checkpoint import CHECKPOINT_NAME, load_checkpoint
+from fucina.splat.training.run import train
+from fucina.storage import locked
+
+ATTEMPTS = 3
+"""How many workers a run may lose before it counts as failed."""
+LOCK_NAME = ".lock"
+LOG_NAME = "log.txt"
+
+
+@dataclass(frozen=True)
+class Workplace:
+    folder: Path
+    """The sweep's, as an absolute path."""
+    device: str
+    threads: int | None
+
+
+def perform(run: Run, place: Workplace) -> Entry:
+    try:
+        if not (place.folder / LEDGER_NAME).exists():
+            raise StorageError(f"Its worker has no {place.folder}. All nodes must share it.")
+        folder = place.folder / run.place
+        # A worker that was given up for lost may still be writing its checkpoint.
+        with locked(folder / LOCK_NAME), _logging_to(folder / LOG_NAME):
+            return Entry(run, _train_and_score(run, folder, place))
+    except (FucinaError, OSError, MemoryError) as error:
+        return Entry(run, error=str(error) or "Out of memory.")
+    except Exception:
+        return Entry(run, error=traceback.format_exc())
+
+
+def lost(run: Run) -> Entry:
+    return Entry(run, error=f"Its worker died {ATTEMPTS} times. It may have run out of memory.")
+
+
+def _train_and_score(run: Run, folder: Path, place: Workplace) -> Score:
+    setup = run.setup
+    views = load_scene(run.source, setup.max_resolution, hold_out=True).views("test")
+    first_step, seconds = setup.steps, 0.0
+    if not (folder / RESULT_NAME).exists():
+        resume = (folder / CHECKPOINT_NAME).exists()
+        first_step = load_checkpoint(folder / CHECKPOINT_NAME)[0].step if resume else 0
+        seconds = train(
+            run.source,
+            folder,
+            steps=setup.steps,
+            max_splats=setup.max_splats,
+            seed=run.seed,
+            max_resolution=setup.max_resolution,
+            hold_out=True,
+            exposure=setup.exposure,
+            antialias=setup.antialias,
+            variants=setup.kernels,
+            resume=resume,
+            device=place.device,
+            threads=place.threads,
+        ).seconds
+    splats = load_for_scene(folder / RESULT_NAME)
+    with open_device(place.device, place.threads) as device:
+        scores = evaluate(device, splats, views, setup.background)
+        return Score(scores.psnr, scores.ssim, len(splats.means), seconds, first_step, device.name)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        log.info("Process %d on %s", os.getpid(), socket.gethostname())
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()

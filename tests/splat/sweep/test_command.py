@@ -1,0 +1,110 @@
+"""`fucina splat sweep` as a process, with real workers that are stopped and killed."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from fucina.cluster.connection import connected
+from fucina.errors import UnsupportedError
+from fucina.splat import train
+from fucina.splat.training.checkpoint import load_checkpoint
+from tests.cluster.rig import isolated, raylet_of, two_nodes
+
+PATIENCE = 300  # seconds
+
+
+def start(*arguments, output):
+    words = [sys.executable, "-m", "fucina", "splat", "sweep", *map(str, arguments), "-o", output]
+    words += ["--device", "cpu", "--threads", "1"]
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def training_worker(process, folder, number):
+    """Wait until a run's nth worker trains, and return its process id."""
+    deadline, log = time.monotonic() + PATIENCE, folder / "log.txt"
+    while not (log.exists() and log.read_text().count("Training on") >= number):
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return int(re.findall(r"Process (\d+)", log.read_text())[number - 1])
+
+
+def stop_at_a_checkpoint(process, folders):
+    for folder in folders:
+        worker = psutil.Process(training_worker(process, folder, 1))
+        some_steps = worker.cpu_times().user + 0.1
+        while worker.cpu_times().user < some_steps:
+            time.sleep(0.005)
+    process.send_signal(signal.SIGTERM)
+    assert "--resume goes on" in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 130
+    steps = [load_checkpoint(folder / "checkpoint.npz")[0].step for folder in folders]
+    assert all(steps)
+    return steps
+
+
+def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene, tmp_path):
+    output, steps = tmp_path / "sweep", 1000
+    folder = output / small_scene.name / "max-splats=400" / "seed-0"
+    words = (small_scene, "--steps", steps, "--variant", "max-splats=400")
+    (step,) = stop_at_a_checkpoint(start(*words, output=output), [folder])
+
+    process = start(tmp_path / "absent", *words, "--resume", "--json", output=output)
+    os.kill(training_worker(process, folder, 2), signal.SIGKILL)
+    report, notices = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 1
+    assert "has died" in notices
+    assert "1 of 2 runs failed" in notices.splitlines()[-1]
+    failed, resumed = json.loads(report)["runs"]
+    assert "There is no scene" in failed["error"]
+    assert resumed["score"]["first_step"] == step
+    unbroken = train(small_scene, tmp_path, steps=steps, max_splats=400, device="cpu", threads=1)
+    assert (folder / "splats.ply").read_bytes() == unbroken.path.read_bytes()
+
+    table, _ = start(*words, "--resume", "--against", output, output=output).communicate()
+    score = resumed["score"]
+    figures = [f"{score['psnr']:.2f}", f"{score['ssim']:.4f}", str(unbroken.splats)]
+    figures += [f"{score['seconds']:.1f}+", "1", "+0.00", "+0.0000", "1.00×", "-"]
+    assert table.splitlines()[-1].split() == ["(mean)", "max-splats=400", "1/1", *figures]
+    assert (folder / "log.txt").read_text().count("Process") == 3
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("local", 'pip install ".[ray]"'), ("head:6379", "the ray extra")]
+)
+def test_without_ray_the_error_names_the_extra(monkeypatch, address, message):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(UnsupportedError, match=re.escape(message)), connected(address):
+        pass
+
+
+@isolated
+def test_on_two_nodes_a_killed_workers_scene_goes_on_from_its_checkpoint(
+    small_scene, tmp_path, monkeypatch
+):
+    output, steps = tmp_path / "sweep", 6000
+    folders = [output / small_scene.name / "default" / f"seed-{seed}" for seed in (0, 1)]
+    with two_nodes(monkeypatch) as cluster:
+        words = (small_scene, "--steps", steps, "--max-splats", 400, "--seeds", 2)
+        words += ("--ray", cluster.address)
+        saved = stop_at_a_checkpoint(start(*words, output=output), folders)
+
+        process = start(*words, tmp_path / "absent", "--resume", "--json", output=output)
+        workers = [training_worker(process, folder, 2) for folder in folders]
+        assert len(set(map(raylet_of, workers))) == 2
+        os.kill(workers[0], signal.SIGKILL)
+        report, notices = process.communicate(timeout=PATIENCE)
+    assert notices.count("has died") == 1
+    assert "2 of 4 runs failed" in notices.splitlines()[-1]
+    scores = [run["score"] for run in json.loads(report)["runs"] if run["score"]]
+    assert [score["first_step"] for score in scores] == saved
+    unbroken = train(small_scene, tmp_path, steps=steps, max_splats=400, device="cpu", threads=1)
+    assert (folders[0] / "splats.ply").read_bytes() == unbroken.path.read_bytes()
