@@ -14,9 +14,14 @@ from fucina.cli.options import (
     ThreadsOption,
 )
 from fucina.errors import InputError
+from fucina.extras import needing
 
 if TYPE_CHECKING:
+    from socket import socket
+
     from fucina.llm.runtime.requests import Options
+    from fucina.llm.server.guards import Access
+    from fucina.llm.server.plan import Plan
 
 _DEFAULT = "Where a request sets none."
 
@@ -53,6 +58,18 @@ def serve_command(
     queue: Annotated[
         int, typer.Option(min=0, help="How many replies may wait for a model; more get 429.")
     ] = 256,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Run so many engines behind this address, on Ray."),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The Ray cluster for the replicas: HOST:PORT, auto or local.",
+            show_default="local",
+        ),
+    ] = None,
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file that replaces the model's template.")
     ] = None,
@@ -89,9 +106,9 @@ def serve_command(
     """
     from fucina.llm.runtime.loading import LoadSettings
     from fucina.llm.server.app import Server, listen
-    from fucina.llm.server.catalogue import catalogue, read_template
+    from fucina.llm.server.catalogue import read_template
     from fucina.llm.server.guards import Access
-    from fucina.llm.server.service import Service
+    from fucina.llm.server.plan import Plan
     from fucina.sizes import parse_size
 
     access = Access(host, api_key, no_api_key, allow_host or (), allow_origin or ())
@@ -113,9 +130,24 @@ def serve_command(
         queue=queue,
     )
     arguments = _template_arguments(chat_template_kwargs)
+    plan = Plan(models or [], settings, unload_after, defaults, arguments)
     with listen(host, port) as listener:
-        service = Service(catalogue(models or [], settings, unload_after), defaults, arguments)
-        Server(service, access, listener).run_until_stopped()
+        if replicas is None and ray is None:
+            Server(plan.service(), access, listener).run_until_stopped()
+        else:
+            _serve_on_ray(plan.portable(), replicas or 1, ray, access, listener)
+
+
+def _serve_on_ray(
+    plan: "Plan", replicas: int, address: str | None, access: "Access", listener: "socket"
+) -> None:
+    from fucina.cluster.connection import LOCAL, connected
+
+    least_cpus = replicas * (plan.settings.threads or 1)
+    with connected(LOCAL if address is None else address, least_cpus) as nodes:
+        with needing("ray", "Serving replicas"):
+            from fucina.llm.server.replicas.on_ray import serve_replicas
+        serve_replicas(plan, replicas, nodes, access, listener)
 
 
 def _defaults(max_tokens: int | None, **sampling: Any) -> "Options":

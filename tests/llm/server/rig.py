@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import anthropic
 import httpx
@@ -141,12 +141,19 @@ class Puppet:
 
 
 @contextmanager
-def serving(puppets, access=None, defaults=None, wait=True, **limits):
+def serving(puppets, access=None, defaults=None, wait=True, mark="", **limits):
     """Serve puppets, by name, from a thread. The clients have its `server`."""
     served = [Served(name, puppet.open) for name, puppet in puppets.items()]
-    service, access = Service(Models(served, **limits), defaults or {}, {}), access or Access()
+    service = Service(Models(served, **limits), defaults or {}, {}, mark)
+    with running(partial(Server, service), access or Access(), wait) as clients:
+        yield clients
+
+
+@contextmanager
+def running(make_server, access, wait=True):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(service, access, listener)
+        server = make_server(access, listener)
+        service = server.service
         thread = threading.Thread(target=server.run_until_stopped, daemon=True)
         thread.start()
         clients = Clients(server.url, access.api_key or "none")

@@ -64,7 +64,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
-        sending, leaving = asyncio.create_task(work), asyncio.create_task(_departure(receive))
+        sending, leaving = asyncio.create_task(work), asyncio.create_task(departure(receive))
         try:
             await self._watch(sending, leaving)
         finally:
@@ -124,7 +124,7 @@ class Answer(Response):
             self._ended += 1
 
 
-async def _departure(receive: Receive) -> None:
+async def departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

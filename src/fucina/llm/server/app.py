@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -30,14 +31,32 @@ _KEEP_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that they c
 _SWITCH_SECONDS = 0.0005  # How long a model's thread may wait each time that it wants the GIL.
 
 
-def create_app(service: Service, access: Access) -> ASGIApp:
+class Backend(Protocol):
+    """What a server answers from: a `Service`, or replicas that each have one."""
+
+    state: str
+    open_requests: int
+
+    async def prepare(self) -> Iterable[str]:
+        """Get ready for requests, and return the names of the served models."""
+
+    def abandon(self) -> None:
+        """End the open requests, each with an error that its client can read."""
+
+    async def close(self) -> None: ...
+
+
+def create_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.state.service, app.state.kept_responses = service, Kept()
+    app.state.service, app.state.kept_responses = service, Kept(service.mark)
     for routes in (chat, completions, responses, messages, sessions, monitor):
         app.include_router(routes.router)
     for kind in (FucinaError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
+    return app
 
+
+def _bounded(app: ASGIApp, service: Backend) -> ASGIApp:
     async def bounded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] in ("GET", "HEAD"):
             return await app(scope, receive, send)
@@ -50,13 +69,11 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         finally:
             service.open_requests -= 1
 
-    return guarded(bounded, access)
+    return bounded
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, ClientDisconnect):
-        error = ApiError(400, "The body was cut off.")
-    elif isinstance(error, HTTPException):
+    if isinstance(error, HTTPException):
         path = request.scope["path"][:200]
         message = f"There is no route {request.method} {path}."
         if error.status_code == 404 and path.count("/v1") != 1:
@@ -79,12 +96,14 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class Server(uvicorn.Server):
-    """Answers /health at once, loads the first model, and serves until it is told to exit."""
+class BaseServer(uvicorn.Server):
+    """Answers /health at once, prepares its backend, and serves until it is told to exit."""
 
-    def __init__(self, service: Service, access: Access, listener: socket.socket) -> None:
+    def __init__(
+        self, service: Backend, app: ASGIApp, access: Access, listener: socket.socket
+    ) -> None:
         config = uvicorn.Config(
-            create_app(service, access),
+            guarded(_bounded(app, service), access),
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -103,7 +122,7 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        _allow_open_files(2 * MAX_OPEN_REQUESTS)
+        _allow_open_files(3 * MAX_OPEN_REQUESTS)
         with _signals_spent():
             asyncio.run(self._live())
 
@@ -118,7 +137,7 @@ class Server(uvicorn.Server):
         self.service.abandon()
 
     async def _live(self) -> None:
-        loading = asyncio.create_task(self._load_first())
+        loading = asyncio.create_task(self._prepare())
         try:
             await self.serve([self._listener])
         finally:
@@ -126,20 +145,26 @@ class Server(uvicorn.Server):
         if loading.done():
             loading.result()
 
-    async def _load_first(self) -> None:
+    async def _prepare(self) -> None:
         try:
-            async with self.service.using(next(iter(self.service.models.served))):
-                pass
+            names = await self.service.prepare()
         except BaseException:
             self.should_exit = True
             raise
         if not self.should_exit:
             self.service.state = "ok"
-            log.info("Serving %s at %s", ", ".join(self.service.models.served), self.url)
+            log.info("Serving %s at %s", ", ".join(names), self.url)
+
+
+class Server(BaseServer):
+    """Serves models that are in this process."""
+
+    def __init__(self, service: Service, access: Access, listener: socket.socket) -> None:
+        super().__init__(service, create_app(service), access, listener)
 
 
 def _allow_open_files(count: int) -> None:
-    """Each connection is one, and a shell's usual limit is 256 or 1,024."""
+    """A request takes one, or two at a front, and a shell's usual limit is 256 or 1,024."""
     if sys.platform != "win32":
         import resource
 

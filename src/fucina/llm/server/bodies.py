@@ -21,6 +21,8 @@ from fucina.llm.runtime.requests import Options
 from fucina.llm.server.errors import ApiError, invalid, unsupported
 
 MAX_BODY_BYTES = 16 * 2**20
+SMALL_BODY, LARGE_BODY = 2**14, 2**20
+"""A small one is parsed on the HTTP loop. Large ones have a thread to themselves."""
 MAX_NESTING = 60
 MAX_VALUES = 1_000_000
 MAX_CHOICES = 64

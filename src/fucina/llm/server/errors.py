@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -85,9 +86,15 @@ def unsupported(param: str, what: str = "This") -> ApiError:
     return ApiError(400, f"{param}: {what} is not supported.", "unsupported_parameter", param)
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", "shutting_down")
+
+
 def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ClientDisconnect):
+        return ApiError(400, "The body was cut off.")
     for kind, status, code in _KINDS:
         if isinstance(error, kind):
             return ApiError(status, str(error), code)

@@ -5,6 +5,7 @@ from threading import Lock
 from typing import Any, Generic, TypeVar
 
 from fucina.llm.server.errors import ApiError, to_json
+from fucina.llm.server.jobs import new_id
 from fucina.llm.text.dialect import Message
 
 MAX_RESPONSES = 256
@@ -18,9 +19,13 @@ T = TypeVar("T")
 class Kept:
     """Threads may share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: str = "") -> None:
+        self._mark = mark
         self._conversations: _Recent[list[Message]] = _Recent(MAX_RESPONSES)
         self._items: _Recent[dict[str, Any]] = _Recent(MAX_ITEMS)
+
+    def new_id(self, prefix: str) -> str:
+        return new_id(prefix) + self._mark
 
     def add(self, response: dict[str, Any], conversation: list[Message]) -> None:
         self._conversations.add(response["id"], conversation)

@@ -16,14 +16,12 @@ from fucina.llm.runtime.prompts import refuse_vast, require_room
 from fucina.llm.runtime.requests import Options
 from fucina.llm.server import bodies
 from fucina.llm.server.conversation import Conversation
-from fucina.llm.server.errors import ApiError
+from fucina.llm.server.errors import shutting_down
 from fucina.llm.server.jobs import Choice, Job
 from fucina.llm.server.metrics import Metrics
 from fucina.llm.server.models import Models
 from fucina.llm.server.resident import Resident
 from fucina.llm.text.grammar import Demands, Grammar
-
-_SMALL_BODY, _LARGE_BODY = 2**14, 2**20
 
 T = TypeVar("T")
 B = TypeVar("B", bound=bodies.Body)
@@ -41,8 +39,12 @@ class Received(Generic[B]):
 
 
 class Service:
-    def __init__(self, models: Models, defaults: Options, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, models: Models, defaults: Options, arguments: dict[str, Any], mark: str = ""
+    ) -> None:
         self.models, self.metrics = models, Metrics(models)
+        self.mark = mark
+        """Ends the ids of what it keeps in memory, so that they can be traced to a replica."""
         self.state = "loading"  # then "ok", then "draining"
         self.started = int(time.time())
         self._defaults, self._arguments = defaults, arguments
@@ -53,11 +55,16 @@ class Service:
         self._light, self._heavy = ThreadPoolExecutor(8), ThreadPoolExecutor(1)
         self._grammars, self._masks = ThreadPoolExecutor(4), ThreadPoolExecutor(4)
 
+    async def prepare(self) -> list[str]:
+        """Load the first model, and return the names of all."""
+        async with self.using(next(iter(self.models.served))):
+            return list(self.models.served)
+
     async def receive(self, request: Request, kind: type[B]) -> Received[B]:
         content = await bodies.read_bytes(request)
-        lane = self._heavy if len(content) > _LARGE_BODY else self._light
+        lane = self._heavy if len(content) > bodies.LARGE_BODY else self._light
         parse = partial(bodies.parse, content, kind)
-        if len(content) < _SMALL_BODY:
+        if len(content) < bodies.SMALL_BODY:
             return Received(parse(), lane)
         return Received(await asyncio.wrap_future(lane.submit(parse)), lane)
 
@@ -127,7 +134,7 @@ class Service:
     def abandon(self) -> None:
         """End the open jobs, each with an error that its client can read."""
         for job in list(self.jobs):
-            job.close(ApiError(503, "The server is shutting down.", "shutting_down"))
+            job.close(shutting_down())
 
     async def close(self) -> None:
         await self.models.close()

@@ -115,8 +115,15 @@ class MessagesRequest(Conversing):
         )
 
     def _system(self) -> str:
-        system = text_of(self.system, "system")
-        return system.partition("\n")[2] if system.startswith(_BILLING) else system
+        return without_billing(text_of(self.system, "system"))
+
+
+def without_billing(system: str) -> str:
+    return system.partition("\n")[2] if system.startswith(_BILLING) else system
+
+
+def error_event(error: ApiError) -> str:
+    return event("error", error=error.for_anthropic()["error"])
 
 
 def _plain(message: _Message, where: str) -> list[Message]:
@@ -226,7 +233,7 @@ class MessageWriter(Writer):
         return self._end() + ending + event("message_stop")
 
     def fail(self, error: ApiError) -> str:
-        return event("error", error=error.for_anthropic()["error"])
+        return error_event(error)
 
     def whole(self) -> dict[str, Any]:
         events = self.job.choices[0].read()

@@ -17,7 +17,10 @@ router = APIRouter()
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    state = _state(service_of(request))
+    return health_response(_state(service_of(request)))
+
+
+def health_response(state: str) -> Response:
     return json_response({"status": state}, 200 if state == "ok" else 503)
 
 

@@ -38,7 +38,7 @@ class ChunkWriter(Writer):
         return (data(last) if self._include_usage else "") + "data: [DONE]\n\n"
 
     def fail(self, error: ApiError) -> str:
-        return data(error.for_openai()) + "data: [DONE]\n\n"
+        return error_event(error)
 
     def body(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
@@ -52,6 +52,10 @@ class ChunkWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
+
+
+def error_event(error: ApiError) -> str:
+    return data(error.for_openai()) + "data: [DONE]\n\n"
 
 
 def tool_choice(choice: object, parallel: bool) -> ToolChoice:

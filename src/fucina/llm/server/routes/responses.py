@@ -2,8 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fucina.errors import ContextError
 from fucina.llm.server.answers import STREAM_TYPE, Answer, Writer, event
 from fucina.llm.server.errors import ApiError, api_error
-from fucina.llm.server.jobs import Choice, Job, new_id
+from fucina.llm.server.jobs import Choice, Job
 from fucina.llm.server.kept import Kept
 from fucina.llm.server.routes.openai import scored_tokens
 from fucina.llm.server.routes.response_requests import ResponseRequest, add_items
@@ -37,23 +35,28 @@ async def responses(request: Request) -> Response:
         if not body.stream:
             raise
         # Codex compacts its history only if it learns of this from the stream.
-        events = _Events(body, service.models.find(body.model).name)
+        events = _Events(body, service.models.find(body.model).name, kept)
         return Response(events.opening() + events.failure(api_error(error)), media_type=STREAM_TYPE)
-    keep = partial(_keep, kept, history) if body.store else None
-    return Answer(ResponseWriter(job, body, keep), body.stream)
+    return Answer(ResponseWriter(job, body, kept, history), body.stream)
 
 
-def _keep(kept: Kept, history: list[Message], response: dict[str, Any]) -> None:
-    add_items(history, response["output"])
-    kept.add(response, history)
+def error_event(error: ApiError, number: int) -> str:
+    fields = error.for_openai()["error"]
+    return event(
+        "error", sequence_number=number, error=fields, **_summary(error), param=error.param
+    )
+
+
+def _summary(error: ApiError) -> dict[str, str]:
+    return {"code": error.code or "server_error", "message": str(error)}
 
 
 class _Events:
     """A response object, and the numbering of the events about it."""
 
-    def __init__(self, body: ResponseRequest, model: str) -> None:
+    def __init__(self, body: ResponseRequest, model: str, kept: Kept) -> None:
         self.response: dict[str, Any] = body.settings() | {
-            "id": new_id("resp_"),
+            "id": kept.new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -72,20 +75,16 @@ class _Events:
         )
 
     def failure(self, error: ApiError) -> str:
-        fields = error.for_openai()["error"]
-        summary = {"code": error.code or "server_error", "message": str(error)}
-        self.response |= {"status": "failed", "error": summary}
-        number = next(self._numbers)
-        first = event("error", sequence_number=number, error=fields, **summary, param=error.param)
+        self.response |= {"status": "failed", "error": _summary(error)}
+        first = error_event(error, next(self._numbers))
         return first + self.emit("failed", response=self.response)
 
 
 class ResponseWriter(Writer):
-    def __init__(
-        self, job: Job, body: ResponseRequest, keep: Callable[[dict[str, Any]], None] | None
-    ) -> None:
+    def __init__(self, job: Job, body: ResponseRequest, kept: Kept, history: list[Message]) -> None:
         super().__init__(job)
-        self._events, self._keep = _Events(body, job.model), keep
+        self._events, self._kept = _Events(body, job.model, kept), kept
+        self._history = history if body.store else None
         self._emit, self._output = self._events.emit, self._events.response["output"]
         self._offered = {offered.tool.name: offered for offered in body.offered}
         self._item: dict[str, Any] | None = None
@@ -126,8 +125,9 @@ class ResponseWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.completion,
         }
-        if self._keep:
-            self._keep(response)
+        if self._history is not None:
+            add_items(self._history, response["output"])
+            self._kept.add(response, self._history)
         return text + self._emit(status, response=response)
 
     def fail(self, error: ApiError) -> str:
@@ -155,7 +155,8 @@ class ResponseWriter(Writer):
     def _begin_item(self, kind: str) -> str:
         message = kind == "message"
         own: dict[str, Any] = {"role": "assistant"} if message else {"summary": []}
-        item = {"id": new_id("msg_" if message else "rs_"), "type": kind, "status": "in_progress"}
+        item_id = self._kept.new_id("msg_" if message else "rs_")
+        item = {"id": item_id, "type": kind, "status": "in_progress"}
         self._item, self._texts, self._scores = {**item, **own, "content": []}, [], []
         text = self._add(self._item)
         self._place["content_index"] = 0
@@ -187,7 +188,8 @@ class ResponseWriter(Writer):
                 "input",
                 given if isinstance(given, str) else value,
             )
-        item = {"id": new_id("fc_"), "type": kind, "call_id": call.id, "name": call.name, field: ""}
+        item_id = self._kept.new_id("fc_")
+        item = {"id": item_id, "type": kind, "call_id": call.id, "name": call.name, field: ""}
         if offered and offered.namespace:
             item |= {"name": offered.name, "namespace": offered.namespace}
         item["status"] = "in_progress"
