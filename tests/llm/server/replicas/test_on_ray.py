@@ -19,7 +19,7 @@ from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.server.rig import HELLO, PATIENCE, command, wait_until
 
 CHAT = "/v1/chat/completions"
-LONG = {"messages": HELLO, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+LONG = {"messages": HELLO, "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
 @pytest.fixture
@@ -44,8 +44,10 @@ def steps(server):
 
 
 def is_alive(pid):
+    """A process has its sockets until its last thread ends, which may be after its first."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 
@@ -80,7 +82,6 @@ def test_on_two_nodes_a_killed_replica_costs_only_its_requests_in_flight(
             while not stop.is_set():
                 number = next(numbers)
                 request = LONG | {"messages": [{"role": "user", "content": str(number)}]}
-                request["max_tokens"] = 500
                 ended.append((number, server.http.post(CHAT, json=request).text))
 
         clients = [pool.submit(client) for _ in range(6)]
@@ -89,8 +90,10 @@ def test_on_two_nodes_a_killed_replica_costs_only_its_requests_in_flight(
             os.kill(pids[0], signal.SIGKILL)
             wait_until(lambda: not is_alive(pids[0]))
             first_after = next(numbers)
+            moved = turn(server, "first", "Fire")
+            assert replicas(server)[0]["pid"] == pids[0]  # No successor could have taken that.
+            assert moved == turn(server, "second", "Fire") != ""
             wait_until(lambda: sum(number > first_after for number, _ in ended) > 6)
-            assert turn(server, "first", "Fire") == turn(server, "second", "Fire") != ""
         finally:
             stop.set()
         for each in clients:

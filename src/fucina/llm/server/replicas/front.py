@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -97,11 +98,9 @@ class Front:
         await self._prepared.wait()
         while loads := {replica: len(link.requests) for replica, link in self._ready().items()}:
             link = self._links[self._router.choose(affinity, loads)]
-            try:
+            with suppress(*UNSENT):
                 async with link.asking(relay.scope, content) as answer:
                     return await relay.pass_on(answer)
-            except UNSENT:
-                link.ready = False
         raise ApiError(503, "No replica is ready. Try again shortly.", "no_replica")
 
     async def _affinity(self, path: str, content: bytes) -> Affinity:

@@ -55,6 +55,9 @@ class Link:
                 scope["method"], url, data=content or None, headers=headers, allow_redirects=False
             ) as answer:
                 yield answer
+        except aiohttp.ClientError:
+            self.ready = False  # At once, since a process that is dying may still take connections.
+            raise
         finally:
             self.requests.discard(task)
 
