@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := .venv/has-cuda .venv/has-photos .venv/has-viewer .venv/has-webgpu .venv/has-ziglang
+EXTRAS := .venv/has-cuda,photos,viewer,webgpu,ziglang
 NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cpp')
 
 .PHONY: demo test test-slow lint format bench
@@ -13,8 +13,8 @@ demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
 test: $(EXTRAS) .venv/has-test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-# Larger real models, and comparisons with llama.cpp, which takes minutes to build.
-test-slow: $(EXTRAS) .venv/has-test .venv/has-peer
+# Larger real models, Ray, and comparisons with llama.cpp, which takes minutes to build.
+test-slow: $(EXTRAS) .venv/has-test .venv/has-peer .venv/has-ray
 	$(BIN)/pytest -m slow
 
 lint: $(EXTRAS) .venv/has-lint
