@@ -64,6 +64,24 @@ class Fields:
     signs: Array | None = None  # uint8, like a grid's codes: bit i negates weight i; even parity
 
 
+def gather_bits(words: Array, bits: int) -> Array:
+    """Fill each byte with the low `bits` of that byte of neighbouring words, the first lowest."""
+    share, mask = 8 // bits, np.uint32(0x01010101 * ((1 << bits) - 1))
+    packed: Array = words[..., ::share] & mask
+    for index in range(1, share):
+        packed |= (words[..., index::share] & mask) << np.uint32(bits * index)
+    return packed
+
+
+def factors_by_run(fields: Fields, coding: Coding, columns: int) -> Array:
+    """Return `[rows, runs of so many columns, bytes]`. Four factors share two bytes, as nibbles."""
+    parts = [part for part in (fields.group_scales, fields.group_minimums) if part is not None]
+    spans = columns // coding.group
+    if spans == len(parts) == 2:
+        parts = [parts[0] | parts[1] << 4]
+    return np.stack(parts, axis=-1).reshape(len(fields.codes), -1, spans * len(parts))
+
+
 @cache
 def grid() -> Array:
     """Return IQ2_XXS's 256 sets of eight magnitudes, int8 `[256, 8]`."""

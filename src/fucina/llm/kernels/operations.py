@@ -305,3 +305,15 @@ Operation = (
     | Sample
     | Randomise
 )
+
+
+def paging_arguments(batch: Batch, kv: KvLayer) -> dict[str, Buffer | int]:
+    """Return what every backend's kernels take to find a token's keys and values."""
+    return {
+        "count": batch.count,
+        "positions": batch.positions,
+        "sequences": batch.sequences,
+        "page_table": batch.page_table,
+        "pool": kv.pool,
+        "layer": kv.layer,
+    }

@@ -6,7 +6,7 @@ import numpy as np
 
 from fucina.device.buffer import Array, ceil_div
 from fucina.llm.formats import Format
-from fucina.llm.kernels.blocks import CODINGS, grid, split_blocks
+from fucina.llm.kernels.blocks import CODINGS, gather_bits, grid, split_blocks
 
 PANEL = 16
 SLICE = 32
@@ -81,19 +81,10 @@ def _code_words(codes: Array, bits: int) -> Array:
         return quads ^ np.uint32(0x80808080)
     quads = quads.reshape(*codes.shape[:2], -1, SLICE // 4)
     low_bits = 2 if bits < 4 else 4
-    words = [_gather_bits(quads, low_bits)]
+    words = [gather_bits(quads, low_bits)]
     if bits > low_bits:
-        words.append(_gather_bits(quads >> np.uint32(low_bits), bits - low_bits))
+        words.append(gather_bits(quads >> np.uint32(low_bits), bits - low_bits))
     return np.concatenate(words, axis=-1).reshape(*codes.shape[:2], -1)
-
-
-def _gather_bits(quads: Array, bits: int) -> Array:
-    """Fill each byte with the low `bits` of that byte of neighbouring quads, the first lowest."""
-    share, low = 8 // bits, quads & np.uint32(0x01010101 * ((1 << bits) - 1))
-    words: Array = low[..., ::share].copy()
-    for index in range(1, share):
-        words |= low[..., index::share] << np.uint32(bits * index)
-    return words
 
 
 def _grid_words(codes: Array, signs: Array, factors: Array) -> Array:

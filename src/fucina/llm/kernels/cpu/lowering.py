@@ -228,7 +228,11 @@ class CpuBackend(Backend):
             HEAD_EPSILON=float(op.head_norms[0].epsilon) if op.head_norms else 0.0,
         )
         return kernel.bind(
-            **buffers, **_paging(op.batch, op.kv), x=op.x, turns=op.turns, queries=op.queries
+            **buffers,
+            **ops.paging_arguments(op.batch, op.kv),
+            x=op.x,
+            turns=op.turns,
+            queries=op.queries,
         )
 
     def _attend(self, op: ops.Attend, workspace: Workspace) -> Launch:
@@ -244,7 +248,7 @@ class CpuBackend(Backend):
         shape = (SPLIT_TOKENS, op.kv.heads.query, segments, op.kv.heads.size + 2)
         partials = workspace(shape, np.float32)
         return kernel.bind(
-            **_paging(op.batch, op.kv),
+            **ops.paging_arguments(op.batch, op.kv),
             queries=op.queries,
             sinks=op.sinks,
             partials=partials,
@@ -361,14 +365,3 @@ def _head_constants(kv: ops.KvLayer) -> dict[str, Constant]:
     length = ops.head_page_length(heads.size, kv.pool.dtype)
     sizes["MAX_LANES"] = 8 if heads.size % 16 else 16
     return {**sizes, "KV": kv.pool.dtype, "QUANTISED_KV": kv.quantised, "HEAD_PAGE": length}
-
-
-def _paging(batch: ops.Batch, kv: ops.KvLayer) -> dict[str, Buffer | int]:
-    return {
-        "count": batch.count,
-        "positions": batch.positions,
-        "sequences": batch.sequences,
-        "page_table": batch.page_table,
-        "pool": kv.pool,
-        "layer": kv.layer,
-    }

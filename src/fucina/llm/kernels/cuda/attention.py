@@ -8,8 +8,9 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scra
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, extended, kernel
-from fucina.llm.kernels.operations import PAGE, Attend, Batch, KvLayer, head_page_length
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, extended, kernel
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, paging_terms
+from fucina.llm.kernels.operations import PAGE, Attend
 
 _MOST_SINGLE_TOKENS = 64
 """A step up to this size is taken to be mostly decoding."""
@@ -23,8 +24,6 @@ BATCH = (
     reads("positions", np.int32, ("capacity",)),
     reads("sequences", np.int32, ("capacity",)),
 )
-PAGE_TABLE = reads("page_table", np.int32, ("table_rows", "table_pages"))
-POOL = "KV", ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE"), 16
 _SINKS = reads("sinks", np.float32, ("QUERY_HEADS",))
 _HALF_PRODUCTS = Tolerance(of_peak=2e-3)
 
@@ -177,23 +176,3 @@ def _bind(
         sinks=op.sinks,
         **others,
     )
-
-
-def paging_terms(batch: Batch, kv: KvLayer) -> Terms:
-    """Return what `BATCH`, `PAGE_TABLE` and `POOL` ask for."""
-    constants: dict[str, Constant] = {
-        "QUERY_HEADS": kv.heads.query,
-        "KV_HEADS": kv.heads.kv,
-        "HEAD_SIZE": kv.heads.size,
-        "KV": kv.pool.dtype,
-        "PAGE": PAGE,
-        "HEAD_PAGE": head_page_length(kv.heads.size, kv.pool.dtype),
-    }
-    return constants, {
-        "count": batch.count,
-        "positions": batch.positions,
-        "sequences": batch.sequences,
-        "page_table": batch.page_table,
-        "pool": kv.pool,
-        "layer": kv.layer,
-    }

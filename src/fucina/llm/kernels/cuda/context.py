@@ -13,9 +13,6 @@ from fucina.llm.kernels.backend import Workspace
 
 ARRIVAL_COUNTERS = 16384
 
-Terms = tuple[dict[str, Constant], dict[str, Buffer | float | None]]
-"""Some of a kernel's constants, and some of a launch's arguments."""
-
 
 @dataclass(frozen=True)
 class Context:

@@ -20,7 +20,15 @@ import numpy as np
 from fucina.device.buffer import Array, ceil_div, round_up
 from fucina.device.kernel import Constant
 from fucina.llm.formats import Format
-from fucina.llm.kernels.blocks import CODINGS, Coding, Fields, grid, split_blocks
+from fucina.llm.kernels.blocks import (
+    CODINGS,
+    Coding,
+    Fields,
+    factors_by_run,
+    gather_bits,
+    grid,
+    split_blocks,
+)
 
 TILE_ROWS = 16
 GROUP = 32
@@ -88,7 +96,9 @@ def pack(weight_format: Format, blocks: Array) -> Array:
     if coding.on_grid:
         strips = _strips(_vectors(_grid_words(fields)))
     else:
-        strips = _strips([*_code_planes(fields.codes, coding), _paired(_factors(fields, coding))])
+        strips = _strips(
+            [*_code_planes(fields.codes, coding), _paired(factors_by_run(fields, coding, GROUP))]
+        )
     shared = paired_scales.swapaxes(1, 2).reshape(len(strips), -1)
     return np.concatenate([strips, shared], axis=1).ravel()
 
@@ -99,9 +109,9 @@ def _code_planes(codes: Array, coding: Coding) -> list[Array]:
         return _vectors(_nibbles(groups))
     words = groups.view(np.uint32)  # Four columns in each.
     low_bits = 1 << coding.bits.bit_length() - 1
-    planes = _vectors(_swap_middle_bytes(_interleave(words, low_bits)))
+    planes = _vectors(_swap_middle_bytes(gather_bits(words, low_bits)))
     if high_bits := coding.bits - low_bits:
-        planes.append(_paired(_swap_middle_bytes(_interleave(words >> low_bits, high_bits))))
+        planes.append(_paired(_swap_middle_bytes(gather_bits(words >> low_bits, high_bits))))
     return planes
 
 
@@ -131,24 +141,6 @@ def _swap_middle_bytes(words: Array) -> Array:
     difference = (words ^ words >> 8) & np.uint32(0xFF00)
     swapped: Array = words ^ difference * np.uint32(0x101)
     return swapped
-
-
-def _interleave(words: Array, bits: int) -> Array:
-    """Gather the low `bits` of each byte of neighbouring words, the first word's lowest."""
-    share, mask = 8 // bits, np.uint32(0x01010101 * ((1 << bits) - 1))
-    packed: Array = words[..., ::share] & mask
-    for index in range(1, share):
-        packed |= (words[..., index::share] & mask) << np.uint32(bits * index)
-    return packed
-
-
-def _factors(fields: Fields, coding: Coding) -> Array:
-    """Return the factors of each 32 columns. Four of them share two bytes, as nibbles."""
-    parts = [part for part in (fields.group_scales, fields.group_minimums) if part is not None]
-    spans = GROUP // coding.group
-    if spans == len(parts) == 2:
-        parts = [parts[0] | parts[1] << 4]
-    return np.stack(parts, axis=-1).reshape(len(fields.codes), -1, spans * len(parts))
 
 
 def _paired(field: Array) -> Array:

@@ -13,9 +13,10 @@ from fucina.device.kernel import Constant
 from fucina.errors import UnsupportedError
 from fucina.llm.formats import F32, Format
 from fucina.llm.kernels.cuda import layout
-from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, Terms, extended, kernel
+from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, extended, kernel
 from fucina.llm.kernels.cuda.layout import STRIP_COLUMNS, TILE_ROWS
-from fucina.llm.kernels.operations import PAGE, Affine, Product, ProjectQkv
+from fucina.llm.kernels.gpu import FusedProduct, Terms
+from fucina.llm.kernels.operations import PAGE, Product
 
 _FLOAT_INPUTS = Tolerance(of_peak=1e-5)
 _HALF_INPUTS = Tolerance(of_peak=2e-3)
@@ -96,24 +97,10 @@ _MATMUL = Contract(
 )
 
 
-@dataclass(frozen=True)
-class Job:
-    """A product, with what the kernels can fuse into it.
-
-    Where its matrices have experts, a gated product has `used` rows of output for each token, and
-    the other as many rows of input.
+class Job(FusedProduct):
+    """Where its matrices have experts, a gated product has `used` rows of output for each token,
+    and the other as many rows of input.
     """
-
-    product: Product
-    beside: tuple[Affine, ...] = ()
-    """The key and value matrices. Their outputs follow the product's own, or go to a pool."""
-    paged: ProjectQkv | None = None
-    """Gives the turns and the pool, if the product is to see to those."""
-    used: int = 1
-
-    @property
-    def affines(self) -> list[Affine]:
-        return [self.product.affine, *filter(None, [self.product.gate]), *self.beside]
 
     @property
     def formats(self) -> list[Format]:

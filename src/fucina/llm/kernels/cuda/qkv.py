@@ -7,9 +7,10 @@ import numpy as np
 
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, updates, writes
 from fucina.device.buffer import ceil_div
-from fucina.llm.kernels.cuda.attention import BATCH, PAGE_TABLE, POOL, paging_terms
+from fucina.llm.kernels.cuda.attention import BATCH
 from fucina.llm.kernels.cuda.context import Context, kernel
 from fucina.llm.kernels.cuda.products import Job, lower_product
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, paging_terms
 from fucina.llm.kernels.operations import Product, ProjectQkv
 
 _WARPS = 8

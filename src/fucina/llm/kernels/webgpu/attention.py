@@ -5,6 +5,7 @@ import numpy as np
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, scratch, writes
 from fucina.device.buffer import ceil_div
 from fucina.device.kernel import Constant
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL
 from fucina.llm.kernels.operations import PAGE, Attend
 from fucina.llm.kernels.webgpu.context import (
     COUNT,
@@ -14,7 +15,7 @@ from fucina.llm.kernels.webgpu.context import (
     kernel,
     power_of_two,
 )
-from fucina.llm.kernels.webgpu.pages import PAGE_TABLE, POOL, paging_terms
+from fucina.llm.kernels.webgpu.pages import paging_terms
 
 _THREADS = 4 * PAGE
 _TEAM = 4

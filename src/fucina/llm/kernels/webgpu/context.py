@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fucina.device import Buffer, Contract, Kernel, reads
+from fucina.device import Contract, Kernel, reads
 from fucina.device.kernel import Constant
 from fucina.device.webgpu import WebGpu
 from fucina.evidence.variants import Choices
@@ -14,9 +14,6 @@ from fucina.llm.kernels.backend import Workspace
 COUNT = reads("count", np.int32, (1,))
 POSITIONS = reads("positions", np.int32, ("capacity",))
 SEQUENCES = reads("sequences", np.int32, ("capacity",))
-
-Terms = tuple[dict[str, Constant], dict[str, Buffer | float | None]]
-"""Some of a kernel's constants, and some of a launch's arguments."""
 
 
 @dataclass(frozen=True)

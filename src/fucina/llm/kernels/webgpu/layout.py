@@ -16,7 +16,13 @@ import numpy as np
 
 from fucina.device.buffer import Array, ceil_div
 from fucina.llm.formats import BF16, FORMATS, IQ2_XXS, Format
-from fucina.llm.kernels.blocks import CODINGS, Coding, Fields, split_blocks
+from fucina.llm.kernels.blocks import (
+    CODINGS,
+    Coding,
+    factors_by_run,
+    gather_bits,
+    split_blocks,
+)
 
 TILE_ROWS = 32
 GROUP = 32
@@ -66,7 +72,7 @@ def pack(weight_format: Format, blocks: Array) -> Array:
     fields, coding = split_blocks(weight_format, blocks), CODINGS[weight_format.name]
     parts = [_planes(_code_words(fields.codes, coding))]
     if fields.group_scales is not None:
-        parts.append(_by_quad(_factors(fields, coding)))
+        parts.append(_by_quad(factors_by_run(fields, coding, GROUP)))
     scales = [part for part in (fields.scales, fields.minimums) if part is not None]
     return np.concatenate([*parts, _by_quad(np.stack(scales, axis=-1))], axis=1).ravel()
 
@@ -94,28 +100,10 @@ def _code_words(codes: Array, coding: Coding) -> Array:
     """Return `[rows, groups * bits]`."""
     quartets = codes.reshape(len(codes), -1, GROUP).view(np.uint32)
     low_bits = 1 << coding.bits.bit_length() - 1
-    parts = [_gather_bits(quartets, low_bits)]
+    parts = [gather_bits(quartets, low_bits)]
     if high_bits := coding.bits - low_bits:
-        parts.append(_gather_bits(quartets >> low_bits, high_bits))
+        parts.append(gather_bits(quartets >> low_bits, high_bits))
     return np.concatenate(parts, axis=-1).reshape(len(codes), -1)
-
-
-def _gather_bits(quartets: Array, bits: int) -> Array:
-    """Fill each byte with the low `bits` of that byte in neighbouring words."""
-    share, mask = 8 // bits, np.uint32(0x01010101 * ((1 << bits) - 1))
-    words: Array = quartets[..., ::share] & mask
-    for index in range(1, share):
-        words |= (quartets[..., index::share] & mask) << np.uint32(bits * index)
-    return words
-
-
-def _factors(fields: Fields, coding: Coding) -> Array:
-    """Return `[rows, groups, bytes]`. Where a group has four factors, they are nibbles."""
-    parts = [part for part in (fields.group_scales, fields.group_minimums) if part is not None]
-    spans = GROUP // coding.group
-    if spans == len(parts) == 2:
-        parts = [parts[0] | parts[1] << 4]
-    return np.stack(parts, axis=-1).reshape(len(fields.codes), -1, spans * len(parts))
 
 
 def _planes(words: Array) -> Array:

@@ -10,9 +10,10 @@ from fucina.device.buffer import ceil_div
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
 from fucina.llm.kernels.blocks import CODINGS
+from fucina.llm.kernels.gpu import Terms
 from fucina.llm.kernels.operations import Weights
 from fucina.llm.kernels.webgpu import layout
-from fucina.llm.kernels.webgpu.context import Context, Terms
+from fucina.llm.kernels.webgpu.context import Context
 
 MATRICES: tuple[Operand, ...] = tuple(
     reads(f"weights{i}", np.uint8, (f"bytes{i}",), 16, when=f"ROWS{i}") for i in range(3)

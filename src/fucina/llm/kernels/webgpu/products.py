@@ -1,7 +1,7 @@
 """Lowers products: to `matvec` for a few tokens, and to `matmul` for more."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, upda
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.kernel import Constant
-from fucina.llm.kernels.operations import Affine, Product, ProjectQkv, Weights
-from fucina.llm.kernels.webgpu.context import COUNT, Context, Terms, kernel, power_of_two
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, FusedProduct, Terms
+from fucina.llm.kernels.operations import Weights
+from fucina.llm.kernels.webgpu.context import COUNT, Context, kernel, power_of_two
 from fucina.llm.kernels.webgpu.layout import GROUP
 from fucina.llm.kernels.webgpu.matrices import (
     MATRICES,
@@ -19,7 +20,7 @@ from fucina.llm.kernels.webgpu.matrices import (
     matrix_terms,
     windows,
 )
-from fucina.llm.kernels.webgpu.pages import PAGE_TABLE, POOL, paging_terms
+from fucina.llm.kernels.webgpu.pages import paging_terms
 
 FLOAT_SUMS = Tolerance(of_peak=1e-5)
 POOLED_SUMS = replace(FLOAT_SUMS, relative=2**-11)
@@ -75,24 +76,10 @@ _MATMUL = _product_contract(
 )
 
 
-@dataclass(frozen=True)
-class Job:
-    """A product, with what the kernels can fuse into it.
-
-    Where its matrices have experts, it has `used` rows of output for each token and, unless it is
-    gated, as many rows of input.
+class Job(FusedProduct):
+    """Where its matrices have experts, it has `used` rows of output for each token and, unless it
+    is gated, as many rows of input.
     """
-
-    product: Product
-    beside: tuple[Affine, ...] = ()
-    """The key and value matrices. Their outputs follow the product's own, or go to a pool."""
-    paged: ProjectQkv | None = None
-    """Gives the turns and the pool, if the product is to see to those."""
-    used: int = 1
-
-    @property
-    def affines(self) -> list[Affine]:
-        return [self.product.affine, *filter(None, [self.product.gate]), *self.beside]
 
     @property
     def matrices(self) -> list[Weights]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fucina.device import Contract, Grid, Launch, reads, updates, writes
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL
 from fucina.llm.kernels.operations import Product, ProjectQkv
 from fucina.llm.kernels.webgpu.context import (
     COUNT,
@@ -14,7 +15,7 @@ from fucina.llm.kernels.webgpu.context import (
     kernel,
     power_of_two,
 )
-from fucina.llm.kernels.webgpu.pages import PAGE_TABLE, POOL, paging_terms
+from fucina.llm.kernels.webgpu.pages import paging_terms
 from fucina.llm.kernels.webgpu.products import FLOAT_SUMS, POOLED_SUMS, Job, lower_product
 
 _QUERIES = np.float32, ("capacity", "QUERY_HEADS * HEAD_SIZE"), 16
