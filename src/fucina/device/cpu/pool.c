@@ -75,7 +75,8 @@ static void pool_barrier(Worker *worker) {
         return;
     }
     atomic_store_explicit(&pool->awaited, pool->threads, memory_order_relaxed);
-    atomic_store(&pool->phase, phase + 1);
+    // C would allow a plain store, but under QEMU on x86 the next load can overtake that.
+    atomic_fetch_add(&pool->phase, 1);
     if (atomic_load(&pool->sleepers)) {
         lock(&pool->monitor);
         wake_all(&pool->monitor);
