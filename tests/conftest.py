@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,24 @@ from hypothesis import settings
 from fucina.device import open_device
 from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.errors import DeviceError
+from tests.tools import missing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+SLOW_TEST_SECONDS = 3600
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_SECONDS))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,7 +81,7 @@ def webgpu():
     try:
         device = open_device("webgpu")
     except DeviceError as error:
-        pytest.skip(str(error))
+        missing(str(error))
     with device:
         yield device
 

@@ -15,6 +15,7 @@ import pytest
 from fucina.device import cache
 from fucina.device.cpu import CCompiler
 from fucina.device.cpu.target import Target, this_machine
+from tests.tools import missing
 
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 _INTRINSICS = {"arm64": "arm_neon.h", "x86-64": "immintrin.h"}
@@ -41,7 +42,7 @@ class Machine:
         """Return the command that starts `runner.c` there."""
         _require(self.emulator[0])
         if self.target.system == "linux" and not (ARM_LIBRARIES / "lib/libc.so.6").exists():
-            pytest.skip("needs Debian's libc6-arm64-cross")
+            missing("needs Debian's libc6-arm64-cross")
         builder = _RunnerBuilder(self.cc, ".exe" if self.target.system == "win32" else "")
         program = cache.build(builder, Path(__file__).with_name("runner.c"), _RUNNER)
         program.chmod(0o755)
@@ -89,7 +90,7 @@ class _RunnerBuilder:
 
 def _require(program):
     if not shutil.which(program):
-        pytest.skip(f"needs {program}")
+        missing(f"needs {program}")
 
 
 def _zig(triple, runtime=False):
