@@ -1,4 +1,4 @@
-"""The language-model kernels for NVIDIA GPUs. `docs/cuda.md` says how they work."""
+"""The language-model kernels for NVIDIA GPUs. `docs/kernels/cuda.md` says how they work."""
 
 from fucina.llm.kernels.cuda.backend import CudaBackend
 
