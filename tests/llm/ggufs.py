@@ -10,6 +10,12 @@ def stored_rows(file, name):
     return file.read_rows(name, 0, file.tensors[name].rows)
 
 
+def contents(path):
+    """Return each tensor's format and bytes."""
+    file = read_gguf(path)
+    return {name: (t.format, stored_rows(file, name).tobytes()) for name, t in file.tensors.items()}
+
+
 def weights(file, name):
     """Return a tensor's values as float32, unpacked by the `gguf` package."""
     tensor = file.tensors[name]

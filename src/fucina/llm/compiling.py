@@ -1,29 +1,38 @@
 """`fucina.compile`: from a preset or a size, and perhaps a text, to an artifact."""
 
-import math
-import os
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fucina.device.cpu import CpuDevice
 from fucina.errors import InputError, StorageError
 from fucina.llm.artifact import Blueprint, Report, describe_blueprint, presets, record
-from fucina.llm.artifact import compile as plain
-from fucina.llm.artifact.imatrix import read_imatrix
-from fucina.llm.artifact.plan import bits
+from fucina.llm.artifact.compile import (
+    check_source,
+    output_path,
+    plan_artifact,
+    require_room,
+    require_threads,
+    write_artifact,
+)
+from fucina.llm.artifact.imatrix import with_imatrix
 from fucina.llm.artifact.rules import Rules, parse_rules
-from fucina.llm.artifact.stream import Knowledge
-from fucina.llm.formats import Format
-from fucina.llm.sources import Location, SourceName, at_revision, locate
+from fucina.llm.sources import (
+    Gguf,
+    Location,
+    SourceName,
+    at_revision,
+    file_path,
+    gguf_header,
+    locate,
+)
 from fucina.progress import log
 from fucina.sizes import parse_size
 from fucina.storage import workshop
 
+# Calibration brings the runtime with it, so it is imported only where a recipe needs it.
 if TYPE_CHECKING:
+    from fucina.llm.calibration.allocation import Budget
     from fucina.llm.calibration.texts import Texts
 
 
@@ -44,6 +53,26 @@ class Recipe:
             raise InputError(
                 "Give a calibration text or an importance matrix, not both: the text tells more."
             )
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A recipe for one source, checked as far as it can be without reading any weights."""
+
+    location: Location
+    recipe: Recipe
+    blueprint: Blueprint
+    texts: "Texts | None" = None
+    """What guides the rounding."""
+    budget: "Budget | None" = None
+    """What formats that are measured must fit in. Until then, the blueprint has a preset's."""
+
+    def disk_bytes(self) -> int:
+        """The size to expect, or twice that where calibrated tensors wait beside the output."""
+        size = self.blueprint.size()
+        if self.budget is not None:
+            size = min(size, self.budget.size)
+        return 2 * size if self.texts and self.blueprint.to_round else size
 
 
 def compile_model(
@@ -67,134 +96,121 @@ def compile_model(
     formats of the tensors that they match. The number of `threads` does not change the result.
     `revision` is a hub model's branch, tag or commit.
     """
-    path = plain.output_path(output)
+    path, recipe = output_path(output), Recipe(quant, size, calibrate, imatrix, rules)
     for given in (calibrate, imatrix):
-        if isinstance(given, str | os.PathLike) and _same_file(path, given):
+        if given is not None and _same_file(path, file_path(given)):
             raise InputError(f"{path} is an input of this compile. Choose another output.")
-    recipe = Recipe(quant, size, calibrate, imatrix, rules)
-    blueprint, texts = _plan(locate(at_revision(source, revision)), recipe, threads, path)
-    if texts is None:
-        plain.write_artifact(blueprint, path, threads)
-        return path
-
-    from fucina.llm.calibration.calibrate import calibrate as round_with_text
-    from fucina.llm.calibration.workbench import Workbench
-
-    _prepare(blueprint, path, 2 * blueprint.size())
-    log.info("Calibrating on %s tokens.", f"{texts.calibration.size:,}")
-    try:
-        with workshop(path.parent) as folder:
-            with CpuDevice(threads) as device:
-                bench = Workbench(blueprint.source, {}, device)
-                blueprint = round_with_text(bench, blueprint, texts, folder)
-            plain.write_artifact(blueprint, path, threads)
-    except OSError as error:
-        raise StorageError(f"Could not write beside {path}: {error.strerror}.") from error
+    require_threads(threads)
+    job = _plan(locate(at_revision(source, revision)), recipe)
+    require_room(job.blueprint.source, path, job.disk_bytes())
+    check_source(job.location)
+    blueprint = _settle(job, threads)
+    if job.texts and blueprint.to_round:
+        _write_calibrated(blueprint, job.texts, path, threads)
+    else:
+        write_artifact(blueprint, path, threads)
     return path
 
 
 def preview_model(source: SourceName, recipe: Recipe, threads: int | None = None) -> Report:
     """Describe what `compile_model` would write. Only formats that are measured need weights."""
-    return describe_blueprint(_plan(locate(source), recipe, threads, None)[0])
+    require_threads(threads)
+    return describe_blueprint(_settle(_plan(locate(source), recipe), threads))
 
 
-def _plan(
-    location: Location, recipe: Recipe, threads: int | None, path: Path | None
-) -> "tuple[Blueprint, Texts | None]":
-    blueprint, texts = _choose_formats(location, recipe, threads, path)
-    if blueprint.calibration and not blueprint.to_round:
+def _plan(location: Location, recipe: Recipe) -> _Job:
+    size = None if recipe.size is None else parse_size(recipe.size)
+    quant = recipe.quant if size is None else presets.DEFAULT
+    blueprint = preset = plan_artifact(location, quant, parse_rules(recipe.rules))
+    if recipe.imatrix is not None:
+        blueprint = with_imatrix(blueprint, file_path(recipe.imatrix))
+    if recipe.calibrate is None and size is None:
+        return _Job(location, recipe, blueprint)
+
+    from fucina.llm.calibration.allocation import Budget
+    from fucina.llm.calibration.calibrate import announced
+    from fucina.llm.calibration.texts import deal_text
+    from fucina.llm.quality.corpus import read_text
+
+    texts, budget = None, None
+    if recipe.calibrate is not None:
+        texts = deal_text(read_text(recipe.calibrate), blueprint.source)
+        blueprint = announced(blueprint, texts)
+    if size is not None:
+        budget = Budget(blueprint, size)
+        budget.require_possible()
+    elif quant is not None and presets.names_a_size(preset.quant):
+        budget = Budget(blueprint, preset.size())
+        if not budget.possible:  # The preset has the smallest formats already.
+            budget = None
+    return _Job(location, recipe, blueprint, texts, budget)
+
+
+def _settle(job: _Job, threads: int | None) -> Blueprint:
+    """Return the blueprint with its final formats, and only the calibration that is true of it."""
+    blueprint, recipe = job.blueprint, job.recipe
+    if job.budget is not None:
+        blueprint = _measure(job, job.budget, threads)
+    if recipe.size is not None:
+        blueprint = replace(blueprint, quant=presets.nearest_preset(blueprint.tensors.values()))
+    if blueprint.to_round:
+        return blueprint
+    if blueprint.calibration:
         log.warning(
             "No tensor is quantised anew at %s, so %s guides no rounding.",
             *(blueprint.quant, recipe.calibrate or recipe.imatrix),
         )
-        return replace(blueprint, calibration={}), None
-    return blueprint, texts
+        blueprint = replace(blueprint, calibration={})
+    if isinstance(job.location, Gguf) and job.budget is None:  # A budget has no bytes for more.
+        return _with_earlier_calibration(blueprint, job.location)
+    return blueprint
 
 
-def _choose_formats(
-    location: Location, recipe: Recipe, threads: int | None, path: Path | None
-) -> "tuple[Blueprint, Texts | None]":
-    size = None if recipe.size is None else parse_size(recipe.size)
-    quant = recipe.quant if size is None else presets.DEFAULT
-    plain.require_threads(threads)
-    blueprint = plain.plan_artifact(location, quant, parse_rules(recipe.rules))
-    if recipe.imatrix is not None:
-        blueprint = _with_imatrix(blueprint, recipe.imatrix)
-    if path is not None:
-        plain.check_source(location)
-    if recipe.calibrate is None and size is None:
-        return blueprint, None
-
-    from fucina.llm.calibration.allocation import Budget
-    from fucina.llm.calibration.calibrate import announced
+def _measure(job: _Job, budget: "Budget", threads: int | None) -> Blueprint:
     from fucina.llm.calibration.sensitivity import measure_costs
-    from fucina.llm.calibration.texts import deal_text, stock_texts
+    from fucina.llm.calibration.texts import stock_texts
     from fucina.llm.calibration.workbench import Workbench
-    from fucina.llm.quality.corpus import read_text
 
-    texts, limit = None, blueprint.size() if size is None else size
-    if recipe.calibrate is not None:
-        texts = deal_text(read_text(recipe.calibrate), blueprint.source)
-        blueprint = announced(blueprint, texts)
-    if size is None and not (quant is not None and presets.names_a_size(blueprint.quant)):
-        return blueprint, texts
-    budget = Budget(blueprint, limit)
-    if size is None and not budget.possible:  # The preset has the smallest formats already.
-        return blueprint, texts
-    budget.require_possible()
-
-    _prepare(blueprint, path, min(limit, blueprint.size()) * (1 if texts is None else 2))
+    source = job.blueprint.source
+    source.fetch()
     log.info("Measuring what the rounding of each of %d tensors costs.", len(budget.options))
+    formats = {name: list(sizes) for name, sizes in budget.options.items()}
     with CpuDevice(threads) as device:
-        bench = Workbench(blueprint.source, blueprint.known.squares, device)
-        formats = {name: list(sizes) for name, sizes in budget.options.items()}
-        costs = measure_costs(bench, texts or stock_texts(blueprint.source), formats)
-    blueprint = budget.spend(costs)
-    return blueprint if size is None else replace(
-        blueprint, quant=_nearest_preset(blueprint)
-    ), texts
+        bench = Workbench(source, job.blueprint.known.squares, device)
+        return budget.spend(measure_costs(bench, job.texts or stock_texts(source), formats))
 
 
-def _prepare(blueprint: Blueprint, path: Path | None, needed: int) -> None:
-    if path is not None:
-        plain.require_room(blueprint.source, path, needed)
-    plain.fetch_weights(blueprint.source)
+def _with_earlier_calibration(blueprint: Blueprint, location: Gguf) -> Blueprint:
+    """An artifact whose tensors are all copied as they are keeps what it says of their rounding."""
+    earlier = record.own_record(gguf_header(location))
+    if earlier is None or not earlier.calibration:
+        return blueprint
+    before = [(name, entry.format) for name, entry in earlier.tensors.items()]
+    after = [(name, choice.format.name) for name, choice in blueprint.choices.items()]
+    return replace(blueprint, calibration=earlier.calibration) if before == after else blueprint
 
 
-def _with_imatrix(blueprint: Blueprint, name: SourceName) -> Blueprint:
-    if not isinstance(name, str | os.PathLike) or "\0" in os.fspath(name):
-        raise InputError(f"{name!r} is not the name of a file.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    imatrix = read_imatrix(path, blueprint.source.graph.weights)
-    unreached = dict.fromkeys(blueprint.choices, 0)
-    for tensor, squares in imatrix.squares.items():
-        # An expert that no token reached has all zeros in a GGUF file, and all ones in a .dat.
-        missed = np.flatnonzero(np.ptp(squares, axis=1) == 0).tolist()
-        unreached[tensor] = record.report_unreached(tensor, missed, len(squares))
-    # llama-imatrix leaves out the embeddings and the head.
-    layered = [tensor for tensor in blueprint.to_round if tensor.startswith("blk.")]
-    if lacking := [tensor for tensor in layered if tensor not in imatrix.squares]:
-        log.warning(
-            "%s has no entry for %d of %d matrices, such as %s. They are rounded without it.",
-            *(path, len(lacking), len(layered), lacking[0]),
-        )
-    counts = np.array(list(unreached.values()), np.uint32)
-    keys = {"imatrix_digest": imatrix.digest, record.UNREACHED: counts}
-    return replace(blueprint, known=Knowledge(imatrix.squares), calibration=keys)
+def _write_calibrated(
+    blueprint: Blueprint, texts: "Texts", path: Path, threads: int | None
+) -> None:
+    from fucina.llm.calibration.calibrate import calibrate
+    from fucina.llm.calibration.workbench import Workbench
 
-
-def _nearest_preset(blueprint: Blueprint) -> str:
-    """GGUF wants a preset's name. This is the one for the format in use nearest the mean bits."""
-    counts: Counter[Format] = Counter()
-    for tensor in blueprint.tensors.values():
-        counts[tensor.format] += math.prod(tensor.shape)
-    mean = sum(bits(format) * count for format, count in counts.items()) / counts.total()
-    nearest = min(counts, key=lambda format: (abs(bits(format) - mean), -counts[format]))
-    return presets.preset_of_format(nearest.name)
-
-
-def _same_file(path: Path, other: SourceName) -> bool:
+    require_room(blueprint.source, path, 2 * blueprint.size())
+    blueprint.source.fetch()
+    log.info("Calibrating on %s tokens.", f"{texts.calibration.size:,}")
     try:
-        return path.samefile(os.path.expanduser(other))  # noqa: PTH111
+        with workshop(path.parent) as folder:
+            with CpuDevice(threads) as device:
+                bench = Workbench(blueprint.source, {}, device)
+                blueprint = calibrate(bench, blueprint, texts, folder)
+            write_artifact(blueprint, path, threads)
+    except OSError as error:
+        raise StorageError(f"Could not write beside {path}: {error.strerror}.") from error
+
+
+def _same_file(path: Path, other: Path) -> bool:
+    try:
+        return path.samefile(other)
     except (OSError, ValueError):
         return False

@@ -17,6 +17,11 @@ class Format:
     def quantised(self) -> bool:
         return self.block_size > 1
 
+    @property
+    def bits(self) -> float:
+        """For each weight, with its share of the scales."""
+        return 8 * self.block_bytes / self.block_size
+
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes
 

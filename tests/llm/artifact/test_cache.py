@@ -7,6 +7,7 @@ import torch
 
 from fucina.errors import CapacityError, InputError, StorageError
 from fucina.llm.artifact import compile_artifact, open_artifact, verify_artifact
+from fucina.llm.artifact.peek import peek
 from tests.llm.checkpoints import edit_json, edit_weights
 from tests.llm.ggufs import rewrite, weights
 
@@ -57,6 +58,16 @@ def test_a_changed_folder_is_noticed_and_its_old_artifact_removed(checkpoint, ho
 
 def test_a_cut_off_artifact_in_the_cache_is_compiled_again(checkpoint):
     os.truncate(open_artifact(checkpoint).path, 60_000)
+    assert verify_artifact(open_artifact(checkpoint).path).digests
+
+
+@pytest.mark.parametrize(
+    "keys", [{"general.architecture": "llamb"}, {"fucina.artifact.version": 3}]
+)
+def test_damage_that_looks_like_an_unknown_model_is_compiled_again_too(checkpoint, keys):
+    path = open_artifact(checkpoint).path
+    rewrite(path, path, keys)
+    assert peek(checkpoint).metadata["general.architecture"] == "llama"
     assert verify_artifact(open_artifact(checkpoint).path).digests
 
 

@@ -20,14 +20,9 @@ from fucina.llm.artifact import (
 )
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import edit_json, edit_weights, tiny_checkpoint
-from tests.llm.ggufs import stored_rows, weights
+from tests.llm.ggufs import contents, weights
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
-
-
-def contents(path):
-    file = read_gguf(path)
-    return {name: (t.format, stored_rows(file, name).tobytes()) for name, t in file.tensors.items()}
 
 
 def formats(path):

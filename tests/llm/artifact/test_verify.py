@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from fucina.llm.artifact import (
     open_artifact,
     verify_artifact,
 )
+from fucina.llm.artifact.peek import peek
 from fucina.llm.formats import F32, Format
 from fucina.llm.gguf import read_gguf
 from fucina.llm.sources import load_tokenizer
@@ -76,10 +79,12 @@ def test_part_of_a_record_is_not_taken_for_none(artifact, output):
 
 
 def test_a_newer_artifact_is_refused_by_its_version(artifact, output):
-    rewrite(artifact, output, {"fucina.artifact.version": 2})
-    for use in (verify_artifact, open_artifact, lambda path: compile_artifact(path, artifact)):
+    rewrite(artifact, output, {"fucina.artifact.version": 2, "llama.new_setting": 1})
+    compile_it = partial(compile_artifact, output=artifact)
+    for use in (verify_artifact, open_artifact, compile_it, load_tokenizer, peek):
         with pytest.raises(UnsupportedError, match=r"version 2.* Upgrade"):
             use(output)
+    assert "version 2" in inspect_model(output).problem
 
 
 def test_a_file_that_cannot_run_still_shows_its_tensors_and_tokenizer(artifact, output):

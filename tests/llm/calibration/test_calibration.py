@@ -18,7 +18,7 @@ from fucina.llm.compiling import Recipe, preview_model
 from fucina.llm.gguf import read_gguf
 from fucina.llm.sources import locate, open_source
 from tests.llm.checkpoints import KINDS, edit_weights, reference_logits, tiny_checkpoint
-from tests.llm.ggufs import weights
+from tests.llm.ggufs import contents, rewrite, weights, without_fucina_keys
 from tests.llm.measures import log_probabilities, mean_kl
 
 TOKENS = np.random.default_rng(0).integers(384, size=(2, 45), dtype=np.int32)
@@ -116,9 +116,24 @@ def test_calibration_comes_nearer_to_the_source_and_says_how_near(
 
     shown = CliRunner().invoke(app, ["inspect", str(calibrated)]).stdout
     assert f"{stated['mean_kl']:.6f} ± {stated['mean_kl_error']:.6f}" in shown
-    assert (
-        inspect_model(fucina.compile(calibrated, tmp_path / "f16.gguf", "F16")).calibration is None
-    )
+
+
+def test_a_calibration_is_stated_for_as_long_as_no_weight_changes(calibrated, tmp_path):
+    stated = inspect_model(calibrated).calibration
+    edited = rewrite(calibrated, tmp_path / "edited.gguf", {"tokenizer.chat_template": "{{ 1 }}"})
+    again = fucina.compile(edited, tmp_path / "again.gguf")
+    assert inspect_model(again).calibration == stated
+    assert verify_artifact(again).digests
+    assert preview_model(edited, Recipe()).bytes == again.stat().st_size
+    for options in ({"quant": "F16"}, {"rules": "attn_v=F16"}, {"rules": "attn_v=Q4_0"}):
+        assert inspect_model(fucina.compile(calibrated, again, **options)).calibration is None
+
+
+def test_another_tools_gguf_calibrates_like_its_checkpoint(mixture, calibrated, prose, tmp_path):
+    exact = fucina.compile(mixture[0], tmp_path / "exact.gguf", "F32")
+    foreign = without_fucina_keys(exact, exact)
+    path = fucina.compile(foreign, tmp_path / "model.gguf", "IQ4_NL", calibrate=prose, threads=1)
+    assert contents(path) == contents(calibrated)
 
 
 def test_a_divergence_that_rounds_to_zero_has_no_sign():

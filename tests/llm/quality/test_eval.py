@@ -13,6 +13,7 @@ from fucina.llm.quality.corpus import Corpus, read_text
 from fucina.llm.quality.scores import Tally
 from fucina.llm.text import keys
 from tests.llm.checkpoints import reference_logits, tiny_checkpoint, tiny_tokenizer
+from tests.llm.ggufs import without_fucina_keys
 from tests.llm.measures import log_probabilities
 
 TEXT = " ".join(f"The smith counts to {n}, and hammers {n * n} times." for n in range(25))
@@ -60,22 +61,25 @@ def test_the_second_half_of_each_chunk_is_scored_beside_the_reference(tiny):
     assert f"{result['mean_kl']:.6f} ± " in evaluate(artifact, folder / "text.txt", *flags)
 
 
-def test_a_chunk_is_as_long_as_the_model_allows_and_needs_no_reference(tiny):
-    result = json.loads(evaluate(tiny[2], tiny[0] / "text.txt", "--json"))
+def test_a_chunk_is_as_long_as_the_model_allows_and_needs_no_reference(tiny, tmp_path):
+    foreign = without_fucina_keys(tiny[2], tmp_path / "foreign.gguf")
+    result = json.loads(evaluate(foreign, tiny[0] / "text.txt", "--json"))
     assert (result["context"], result["chunks"]) == (256, len(tiny_tokenizer().encode(TEXT)) // 256)
     assert "mean_kl" not in result
 
 
-def test_what_cannot_be_scored_is_refused(tiny, tmp_path):
+def test_what_cannot_be_scored_is_refused_before_anything_is_compiled(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUCINA_HOME", str(tmp_path / "home"))
     (tmp_path / "short.txt").write_text("Hello world!")
     with pytest.raises(InputError, match="fewer than one chunk of 256"):
-        evaluate(tiny[2], tmp_path / "short.txt")
+        evaluate(tiny[0], tmp_path / "short.txt")
     for flags, message in [(("--chunks", 0), "At least one"), (("--context", 1), "at least 4")]:
         with pytest.raises(InputError, match=message):
             evaluate(tiny[2], tiny[0] / "text.txt", *flags)
     tiny_checkpoint("granitemoe", tmp_path, vocab_size=400)
     with pytest.raises(InputError, match="another vocabulary"):
-        evaluate(tiny[2], tiny[0] / "text.txt", "--reference", tmp_path)
+        evaluate(tiny[0], tiny[0] / "text.txt", "--reference", tmp_path)
+    assert not list(tmp_path.glob("home/cache/artifacts/*"))
 
 
 def test_bos_starts_every_chunk_and_control_tokens_stay_text(tiny):

@@ -26,6 +26,7 @@ from fucina.llm.artifact import (
     verify_artifact,
 )
 from fucina.llm.gguf import reader
+from fucina.llm.quality.evaluate import Protocol, evaluate
 from fucina.llm.runtime.loading import LoadSettings
 from fucina.llm.server.catalogue import catalogue
 from fucina.llm.sources import at_revision, hub_gguf, load_tokenizer
@@ -123,7 +124,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_hub_id_gives_the_bytes_of_its_folder_and_a_warm_start_calls_no_hub(
-    hub, tmp_path, sharded
+    hub, cpu, tmp_path, sharded
 ):
     if sharded:
         (hub.folder / "model.safetensors").unlink()
@@ -135,6 +136,9 @@ def test_a_hub_id_gives_the_bytes_of_its_folder_and_a_warm_start_calls_no_hub(
     assert open_artifact(MODEL).path.read_bytes() == expected
     served = catalogue([MODEL, str(tmp_path / "local.gguf")], LoadSettings("cpu"), None).served
     assert served[MODEL].context == 256
+    (tmp_path / "text.txt").write_text("Too short.")
+    with pytest.raises(InputError, match="fewer than one chunk"):
+        evaluate(MODEL, tmp_path / "text.txt", cpu, Protocol())
     assert hub.requests == 0
 
 
@@ -161,7 +165,8 @@ def test_what_cannot_chat_or_take_text_is_known_before_its_weights(hub, caplog):
     shutil.copytree(hub.folder, hub.older, ignore=shutil.ignore_patterns("tokenizer.json"))
     with pytest.raises(UnsupportedError, match="has no tokenizer"):
         chat_command(MODEL, revision="v1")
-    assert "will take token ids only" in caplog.text
+    preview_artifact(f"{MODEL}@v1")
+    assert caplog.text.count("will take token ids only") == 1
     assert not weights_among(hub.downloaded)
 
 
@@ -239,7 +244,7 @@ def test_a_quantisation_picks_its_files_once(hub, ggufs, tmp_path, quant, files)
     assert hub.requests == 0
 
 
-def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, monkeypatch):
+def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, tmp_path, monkeypatch):
     def refuse(blueprint):
         raise CapacityError(f"too little memory for {blueprint.quant}")
 
@@ -254,6 +259,13 @@ def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, monkeypatch):
     rewrite(ggufs["Q8_0"], hub.folder / "odd.Q6_K.gguf", {"general.architecture": "mamba"})
     with pytest.raises(UnsupportedError, match="mamba"):
         open_artifact(f"{MODEL}:Q6_K")
+    rewrite(ggufs["Q8_0"], hub.folder / "new.Q3_K.gguf", {"fucina.artifact.version": 2})
+    with pytest.raises(UnsupportedError, match="version 2"):
+        open_artifact(f"{MODEL}:Q3_K")
+    with pytest.raises(StorageError, match="Could not read the text file"):
+        fucina.compile(f"{MODEL}:Q8_0", tmp_path / "out.gguf", calibrate=tmp_path / "typo.txt")
+    with pytest.raises(InputError, match="is a folder"):
+        fucina.compile(f"{MODEL}:Q8_0", tmp_path)
     words = {"tokenizer.ggml.pre": "runes"}
     rewrite(ggufs["Q8_0"], hub.folder / "odd.Q5_K.gguf", words, keep=lambda k: "fucina" not in k)
     with pytest.raises(UnsupportedError, match="pre-tokenizer 'runes'"):

@@ -46,8 +46,8 @@ def load_case(tmp_path_factory):
         return SimpleNamespace(
             folder=folder,
             metadata=metadata,
-            embedded=Tokenizer.from_metadata(metadata),
-            plain=Tokenizer.from_metadata(plain_gguf(metadata)),
+            embedded=Tokenizer(metadata),
+            plain=Tokenizer(plain_gguf(metadata)),
             oracle=oracle,
             controls=[t.content for t in oracle.added_tokens_decoder.values() if t.special],
         )

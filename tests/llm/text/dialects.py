@@ -67,7 +67,7 @@ class Family:
 
     @functools.cached_property
     def tokenizer(self):
-        return Tokenizer.from_metadata(self.metadata)
+        return Tokenizer(self.metadata)
 
 
 FAMILIES = {

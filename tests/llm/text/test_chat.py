@@ -23,7 +23,7 @@ def user(content):
 
 @pytest.fixture
 def templated(llama3):
-    return lambda source: Tokenizer.from_metadata(llama3.metadata | {keys.CHAT_TEMPLATE: source})
+    return lambda source: Tokenizer(llama3.metadata | {keys.CHAT_TEMPLATE: source})
 
 
 @pytest.mark.parametrize("name", CHATTY)
@@ -82,9 +82,7 @@ def test_control_text_in_a_message_stays_text(load_case, name, data):
 def test_control_text_is_encoded_as_if_there_were_no_such_token(case):
     description = json.loads(case.oracle.backend_tokenizer.to_str()) | {"added_tokens": []}
     ordinary = tokenizers.Tokenizer.from_str(json.dumps(description))
-    tokenizer = Tokenizer.from_metadata(
-        case.metadata | {keys.CHAT_TEMPLATE: "{{ messages[0].content }}"}
-    )
+    tokenizer = Tokenizer(case.metadata | {keys.CHAT_TEMPLATE: "{{ messages[0].content }}"})
     for control in case.controls:
         for text in (control, f"say {control}{control} now <"):
             expected = ordinary.encode(text, add_special_tokens=False).ids

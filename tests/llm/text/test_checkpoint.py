@@ -8,6 +8,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from fucina.errors import FormatError, InputError, UnsupportedError
+from fucina.llm.sources import load_tokenizer
 from fucina.llm.text import Tokenizer, keys, splitting, tokenizer_metadata
 from fucina.llm.text.keys import TokenType
 from tests.llm.text.samples import LLAMA3_TEMPLATE, edit_json, plain_gguf, save_llama3
@@ -21,7 +22,7 @@ def folder(tmp_path):
 
 
 def chat_text(folder, **arguments):
-    tokenizer = Tokenizer.from_folder(folder)
+    tokenizer = load_tokenizer(folder)
     return tokenizer.decode(tokenizer.encode_chat(HELLO, **arguments))
 
 
@@ -39,7 +40,7 @@ def test_byte_level_keys(llama3):
     assert metadata[keys.TOKEN_TYPES][-4:].tolist() == [3, 4, 5, 5]
     assert metadata[keys.CHAT_TEMPLATE] == LLAMA3_TEMPLATE
     for variant in (metadata, plain_gguf(metadata)):
-        tokenizer = Tokenizer.from_metadata(variant)
+        tokenizer = Tokenizer(variant)
         assert tokenizer.vocabulary_size == size + 2
         assert tokenizer.decode([size - 1, size]) == "<think>"
 
@@ -66,7 +67,7 @@ def test_more_stop_ids_than_gguf_has_keys(folder, llama3):
     edit_json(folder / "generation_config.json", eos_token_id=[5, 6, 7, 50256])
     edit_json(folder / "config.json", eos_token_id=8)
     named = llama3.oracle.convert_tokens_to_ids(["<|end_of_text|>", "<|eot_id|>"])
-    assert Tokenizer.from_folder(folder).stop_ids == {5, 6, 7, 8, *named}
+    assert load_tokenizer(folder).stop_ids == {5, 6, 7, 8, *named}
 
 
 def test_templates_in_a_named_list_and_in_files(folder):
@@ -79,7 +80,7 @@ def test_templates_in_a_named_list_and_in_files(folder):
 
 
 def test_tokens_that_only_the_settings_declare(folder):
-    size = Tokenizer.from_folder(folder).vocabulary_size
+    size = load_tokenizer(folder).vocabulary_size
     late = {"content": "<late>", "rstrip": True, "normalized": False, "special": True}
     edit_json(
         folder / "tokenizer_config.json",
@@ -90,7 +91,7 @@ def test_tokens_that_only_the_settings_declare(folder):
     text = "a<late>  b<pad><extra>"
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert {size, size + 1, size + 2} < set(expected)
-    assert Tokenizer.from_folder(folder).encode(text, add_special_tokens=True) == expected
+    assert load_tokenizer(folder).encode(text, add_special_tokens=True) == expected
 
 
 def test_special_tokens_map_names_the_end_of_text(folder, llama3):
@@ -101,7 +102,7 @@ def test_special_tokens_map_names_the_end_of_text(folder, llama3):
 
 def test_added_tokens_past_the_embedding_are_text(llama3):
     first = llama3.oracle.convert_tokens_to_ids("<|eot_id|>")
-    tokenizer = Tokenizer.from_metadata(tokenizer_metadata(llama3.folder, first))
+    tokenizer = Tokenizer(tokenizer_metadata(llama3.folder, first))
     ids = tokenizer.encode("<|eot_id|><think>")
     assert max(ids) < first
     assert tokenizer.decode(ids) == "<|eot_id|><think>"
@@ -114,7 +115,7 @@ def test_training_settings_do_not_cut_a_prompt(folder, llama3):
     saved.enable_padding(length=100)
     saved.save(path)
     text = "The smith heats the iron in the forge."
-    assert Tokenizer.from_folder(folder).encode(text) == llama3.embedded.encode(text)
+    assert load_tokenizer(folder).encode(text) == llama3.embedded.encode(text)
 
 
 def test_bom_and_crlf_read_as_clean_files(folder):
@@ -157,7 +158,7 @@ def test_a_splitting_with_no_name_still_runs(folder, caplog):
     assert keys.PRE not in metadata
     assert "may differ" in caplog.text
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode("the  forge 12345")
-    assert Tokenizer.from_metadata(metadata).encode("the  forge 12345", True) == expected
+    assert Tokenizer(metadata).encode("the  forge 12345", True) == expected
 
 
 def test_an_unflagged_role_token_is_a_control_token(folder):
@@ -171,7 +172,7 @@ def test_an_unflagged_role_token_is_a_control_token(folder):
 def test_a_checkpoint_without_a_tokenizer(tmp_path):
     assert tokenizer_metadata(tmp_path, 100) == {keys.MODEL: "none"}
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
-        Tokenizer.from_folder(tmp_path)
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize(

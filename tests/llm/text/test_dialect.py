@@ -33,7 +33,7 @@ def rendered(name, messages, tools=()):
 
 def dialect_with(name, template):
     metadata = FAMILIES[name].metadata | {keys.CHAT_TEMPLATE: template}
-    return Dialect(Tokenizer.from_metadata(metadata))
+    return Dialect(Tokenizer(metadata))
 
 
 def calling(*calls):

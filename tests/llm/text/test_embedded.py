@@ -31,5 +31,5 @@ def test_what_the_arrays_cannot_give_back_is_kept():
 def test_a_whole_tokenizer_json_is_read(llama3):
     description = json.loads(whole(llama3.metadata)) | {"normalizer": {"type": "Lowercase"}}
     metadata = plain_gguf(llama3.metadata) | {keys.TOKENIZER_JSON: json.dumps(description)}
-    ids = Tokenizer.from_metadata(metadata).encode("HELLO")
+    ids = Tokenizer(metadata).encode("HELLO")
     assert ids == llama3.embedded.encode("hello") != llama3.plain.encode("HELLO")

@@ -37,7 +37,7 @@ def test_llama_cpp_gives_our_ids_from_our_artifact(case, tmp_path):
     path = compile_artifact(folder, tmp_path / "model.gguf", "F16")
     metadata = read_gguf(path).metadata
     peer = peer_of(path)
-    embedded, plain = map(Tokenizer.from_metadata, (metadata, plain_gguf(metadata)))
+    embedded, plain = map(Tokenizer, (metadata, plain_gguf(metadata)))
     # llama.cpp puts a space after each control token and before a leading one; Llama 2's class
     # in transformers does neither. So there, the two agree only on texts that have no such place.
     always_agree = not case.folder.name.startswith("llama2")
@@ -57,7 +57,7 @@ def test_llama_cpp_gives_our_ids_from_our_artifact(case, tmp_path):
 @pytest.mark.parametrize("name", ["deepseek-coder", "gpt-2", "llama-spm"])
 def test_we_give_llama_cpps_ids_from_its_files(test_data, name):
     path = test_data / "vocab" / f"{name}.gguf"
-    peer, tokenizer = peer_of(path), Tokenizer.from_metadata(read_gguf(path).metadata)
+    peer, tokenizer = peer_of(path), Tokenizer(read_gguf(path).metadata)
     prose = (test_data / "text" / "eval.txt").read_text("utf-8")[:50_000]
     assert tokenizer.encode(prose) == peer(prose, False)
 

@@ -56,7 +56,7 @@ def test_a_long_text_gives_the_same_ids(case):
 @pytest.mark.parametrize("name", ["deepseek-coder", "gpt-2", "llama-spm"])
 def test_llama_cpp_vocabulary_cases(test_data, name):
     path = test_data / "vocab" / f"{name}.gguf"
-    tokenizer = Tokenizer.from_metadata(read_gguf(path).metadata)
+    tokenizer = Tokenizer(read_gguf(path).metadata)
     inputs = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) == 46
@@ -83,7 +83,7 @@ def test_pieces_with_a_list_of_merges():
     metadata = pieces_gguf("gemma4", tokens, ["<|turn>", "<turn|>", "<|tool_response>"])
     metadata |= {keys.MERGES: ["a b", "▁ a", "\n \n"], keys.ADD_BOS: False}
     metadata[keys.CHAT_TEMPLATE] = "<|turn>{{ messages[0].content }}<turn|>"
-    tokenizer = Tokenizer.from_metadata(metadata)
+    tokenizer = Tokenizer(metadata)
     ids = tokenizer.encode("a ab a\n\né<turn|>", add_special_tokens=True)
     assert ids == [1, 3, 2, 7, 6, 8, 9 + 0xC3, 9 + 0xA9, 266]
     assert tokenizer.decode(ids[1:]) == "a ab a\n\né<turn|>"
@@ -95,14 +95,14 @@ def test_pieces_with_a_list_of_merges():
 @pytest.mark.parametrize(("other", "ids"), [("<|placeholder1|>", [6]), ("<|other|>", [2, 4, 3])])
 def test_only_one_vocabulary_has_tokens_that_swallow_the_space_after_them(other, ids):
     metadata = pieces_gguf("llama", ["▁", "a", "\n", "b", "▁a"], ["<|user|>", other])
-    assert Tokenizer.from_metadata(metadata).encode("<|user|>\na") == [263, *ids]
+    assert Tokenizer(metadata).encode("<|user|>\na") == [263, *ids]
 
 
 def test_old_gguf_with_an_untyped_end_of_turn(llama3):
     metadata = plain_gguf(llama3.metadata)
     for key in (keys.TOKEN_TYPES, keys.EOT_ID, keys.EOM_ID):
         del metadata[key]
-    tokenizer = Tokenizer.from_metadata(metadata)
+    tokenizer = Tokenizer(metadata)
     assert tokenizer.encode("a<|eot_id|>") == llama3.embedded.encode("a<|eot_id|>")
     assert tokenizer.stop_ids == llama3.embedded.stop_ids
 
@@ -110,7 +110,7 @@ def test_old_gguf_with_an_untyped_end_of_turn(llama3):
 def test_old_gguf_with_an_untyped_eos(mistral):
     metadata = plain_gguf(mistral.metadata)
     del metadata[keys.TOKEN_TYPES]
-    assert Tokenizer.from_metadata(metadata).encode("<s></s>") == [1, 2]
+    assert Tokenizer(metadata).encode("<s></s>") == [1, 2]
 
 
 def test_end_of_a_harmony_channel_does_not_stop(llama3):
@@ -118,7 +118,7 @@ def test_end_of_a_harmony_channel_does_not_stop(llama3):
     del metadata[keys.TOKEN_TYPES]
     size = len(metadata[keys.TOKENS])
     metadata[keys.TOKENS] = [*metadata[keys.TOKENS], "<|end|>", "<|return|>", "<|call|>"]
-    added = Tokenizer.from_metadata(metadata).stop_ids - llama3.plain.stop_ids
+    added = Tokenizer(metadata).stop_ids - llama3.plain.stop_ids
     assert added == {size + 1, size + 2}
 
 
@@ -177,12 +177,10 @@ def test_bad_text_is_refused(llama3, text, message):
 def test_inconsistent_metadata_is_refused(llama3, changes, kind, message):
     metadata = plain_gguf(llama3.metadata) | changes
     with pytest.raises(kind, match=message):
-        Tokenizer.from_metadata(
-            {key: value for key, value in metadata.items() if value is not None}
-        )
+        Tokenizer({key: value for key, value in metadata.items() if value is not None})
 
 
 def test_embedded_tokenizer_larger_than_the_vocabulary_is_refused(llama3):
     short = {key: llama3.metadata[key][:-1] for key in (keys.TOKENS, keys.TOKEN_TYPES)}
     with pytest.raises(FormatError, match="it knows"):
-        Tokenizer.from_metadata(llama3.metadata | short)
+        Tokenizer(llama3.metadata | short)

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fucina.errors import FormatError, InputError, StorageError
-from fucina.llm.artifact import presets, record
+from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
+from fucina.llm.artifact import presets
 from fucina.llm.artifact.compile import Blueprint, as_stored, plan_artifact, write_artifact
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.sources import Folder, Gguf, HubId, Source, SourceName, fetch_gguf, locate
 from fucina.llm.sources.source import SMALL_FILES
+from fucina.llm.sources.version import FORMAT_VERSION, require_known_version
 from fucina.progress import log
 from fucina.storage import cache_dir
 from fucina.version import VERSION
+
+DAMAGE = (FormatError, UnsupportedError)
+"""This fucina wrote each cached artifact, so one that asks for something unknown is damaged too."""
 
 
 def open_artifact(
@@ -89,7 +93,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 def _checked(file: GgufFile, quant: str | None = None) -> GgufFile:
     name = str(file.path)
-    record.require_known_version(file.metadata, name)
+    require_known_version(file.metadata, name)
     build_graph(file.metadata, file.tensors, name)
     _require_quant(name, presets.quant_of(file.metadata, file.tensors), quant)
     return file
@@ -106,7 +110,7 @@ def _require_quant(name: str, stored: str, quant: str | None) -> None:
 def _cached(path: Path) -> GgufFile | None:
     try:
         return _checked(read_gguf(path)) if os.path.exists(path) else None  # noqa: PTH110 (this never raises)
-    except FormatError:
+    except DAMAGE:
         discard_damaged(path)
         return None
 
@@ -123,7 +127,7 @@ def discard_damaged(path: Path) -> bool:
 
 def _cache_names(location: HubId | Folder) -> tuple[str, str]:
     """Return a name for the model, and one for the state of its files and of this compiler."""
-    state: list[object] = [VERSION, record.FORMAT_VERSION]
+    state: list[object] = [VERSION, FORMAT_VERSION]
     if isinstance(location, HubId):
         revision = f"@{_short_digest(location.revision)}" if location.revision else ""
         return location.repository.replace("/", "--") + revision, _short_digest(state)

@@ -27,9 +27,11 @@ from fucina.llm.sources import (
     SourceName,
     at_revision,
     fetch_gguf,
+    file_path,
     locate,
     open_source,
 )
+from fucina.llm.sources.downloads import missing_bytes
 from fucina.llm.text import keys
 from fucina.progress import log, progress
 from fucina.storage import require_disk
@@ -124,10 +126,9 @@ def plan_artifact(location: Location, quant: str | None, rules: Sequence[Rule] =
     """Choose each tensor's format. This downloads a hub model's small files, and no weights."""
     preset = presets.writable_preset(quant)
     source = open_source(location)
-    record.require_known_version(source.metadata, source.name)
-    packed = [name for name in source.graph.weights if source.tensors[name].format.quantised]
     if keys.TOKENS not in source.metadata:
-        log.warning("%s has no tokenizer.json, so the model will take token ids only.", source.name)
+        log.warning("%s has no tokenizer, so the model will take token ids only.", source.name)
+    packed = [name for name in source.graph.weights if source.tensors[name].format.quantised]
     if packed and isinstance(location, Gguf):
         if quant is None:
             stored = as_stored(source)
@@ -156,18 +157,9 @@ def write_artifact(blueprint: Blueprint, path: Path, threads: int | None = None)
     """Fetch what the source lacks, and write the artifact. Too little disk is refused first."""
     source, size = blueprint.source, blueprint.size()
     require_room(source, path, size)
-    fetch_weights(source)
+    source.fetch()
     log.info("Compiling %s to %s (%s).", source.name, blueprint.quant, format_bytes(size))
     _write(blueprint, path, size, threads or usable_cores())
-
-
-def fetch_weights(source: Source) -> None:
-    missing = [download for download in source.downloads if not download.path.exists()]
-    if missing:
-        total = sum(download.nbytes for download in missing)
-        log.info("Downloading %s (%s).", source.name, format_bytes(total))
-    for download in missing:
-        download.fetch()
 
 
 def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
@@ -197,11 +189,10 @@ def _write(blueprint: Blueprint, path: Path, size: int, threads: int) -> None:
 
 
 def output_path(output: SourceName) -> Path:
-    if not isinstance(output, str | os.PathLike) or "\0" in os.fspath(output):
-        raise InputError(f"{output!r} is not the name of a file.")
+    path = file_path(output)
     if os.fspath(output).endswith(("/", os.sep)):
         raise InputError(f"{output} is a folder. Name a file, such as model.gguf.")
-    return Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return path
 
 
 def require_room(source: Source, path: Path, size: int) -> None:
@@ -219,8 +210,8 @@ def _require_room(source: Source, path: Path, size: int) -> None:
         file.exists() and path.samefile(file) for file in source.files.values()
     ):
         raise InputError(f"{path} is the source of this compile. Choose another output.")
-    if missing := [download for download in source.downloads if not download.path.exists()]:
-        cache, fetched = missing[0].path, sum(file.nbytes for file in missing)
+    if fetched := missing_bytes(source.downloads):
+        cache = source.downloads[0].path
         require_disk(cache, fetched)
         if _disk(path) == _disk(cache):
             size += fetched

@@ -7,13 +7,16 @@ import hashlib
 import math
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.errors import FormatError, InputError, StorageError, format_bytes
+from fucina.llm.artifact import record
+from fucina.llm.artifact.compile import Blueprint
+from fucina.llm.artifact.stream import Knowledge
 from fucina.llm.formats import F32
 from fucina.llm.gguf import read_gguf
 from fucina.llm.gguf.layout import MAGIC
@@ -24,15 +27,29 @@ _SUMS = ".in_sum2"
 _MEND = "Make it again with llama-imatrix."
 
 
-@dataclass(frozen=True)
-class Imatrix:
-    digest: str
-    squares: dict[str, Array]
-    """By tensor, float32 `[experts, columns]` in any unit; all alike where no token reached."""
+def with_imatrix(blueprint: Blueprint, path: Path) -> Blueprint:
+    """Return a blueprint whose rounding a file guides, and warn of what that does not cover."""
+    entries, digest = _read(path)
+    squares = _fitting(entries, blueprint.source.graph.weights, path)
+    unreached = dict.fromkeys(blueprint.choices, 0)
+    for name, values in squares.items():
+        # An expert that no token reached has all zeros in a GGUF file, and all ones in a .dat.
+        missed = np.flatnonzero(np.ptp(values, axis=1) == 0).tolist()
+        unreached[name] = record.report_unreached(name, missed, len(values))
+    # llama-imatrix leaves out the embeddings and the head.
+    layered = [name for name in blueprint.to_round if name.startswith("blk.")]
+    if lacking := [name for name in layered if name not in squares]:
+        log.warning(
+            "%s has no entry for %d of %d matrices, such as %s. They are rounded without it.",
+            *(path, len(lacking), len(layered), lacking[0]),
+        )
+    counts = np.array(list(unreached.values()), np.uint32)
+    keys = {"imatrix_digest": digest, record.UNREACHED: counts}
+    return replace(blueprint, known=Knowledge(squares), calibration=keys)
 
 
-def read_imatrix(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Imatrix:
-    """Return the entries of a file for a model whose tensors have these shapes."""
+def _read(path: Path) -> tuple[dict[str, Array], str]:
+    """Return a file's values by the names of their tensors, and its digest."""
     try:
         if not path.is_file():
             raise InputError(f"There is no importance matrix at {path}.")
@@ -44,10 +61,15 @@ def read_imatrix(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Imatrix:
             is_gguf = file.read(len(MAGIC)) == MAGIC
             entries = _gguf_entries(path) if is_gguf else _older_entries(path)
             file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return entries, hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror}.") from error
 
+
+def _fitting(
+    entries: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], path: Path
+) -> dict[str, Array]:
+    """Return the entries for a model's tensors, each float32 `[experts, columns]` in any unit."""
     squares = {}
     for name in filter(entries.__contains__, shapes):
         values, shape = entries[name], (math.prod(shapes[name][:-2]), shapes[name][-1])
@@ -63,7 +85,7 @@ def read_imatrix(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Imatrix:
         raise InputError(f"{path} is for another model: it names none of this one's tensors.")
     if others := len(entries) - len(squares):
         log.warning("%s has entries for %d tensors that this model lacks.", path, others)
-    return Imatrix(digest, squares)
+    return squares
 
 
 def _gguf_entries(path: Path) -> dict[str, Array]:

@@ -2,8 +2,7 @@
 
 from contextlib import suppress
 
-from fucina.errors import FormatError
-from fucina.llm.artifact.cache import cached_artifacts
+from fucina.llm.artifact.cache import DAMAGE, cached_artifacts
 from fucina.llm.sources import Gguf, GgufPath, Source, SourceName, locate, open_source
 
 
@@ -11,6 +10,6 @@ def peek(model: SourceName) -> Source:
     """A checkpoint that has been compiled is known by its artifact, and so needs no hub."""
     location = locate(model)
     for path in () if isinstance(location, Gguf) else cached_artifacts(location):
-        with suppress(FormatError):
+        with suppress(*DAMAGE):
             return open_source(GgufPath(path))
     return open_source(location)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fucina.llm.artifact.mixes import MIXES, ONE_BIT_LESS, SHORT_BLOCKS
 from fucina.llm.artifact.rules import Rule
@@ -41,7 +41,7 @@ def choose_formats(graph: Graph, preset: str, excess: int = 0) -> dict[str, Choi
             choices[name] = Choice(F32, exact[name], fixed=True)
         elif name == head and mix.head != mix.bulk:
             choices[name] = _fitted(shape, mix.head, "head: its errors go straight into the logits")
-        elif shape[-2] <= _FEW_ROWS < shape[-1] // 8 and bits(wanted) < bits(Q8_0):
+        elif _has_few_rows(shape) and wanted.bits < Q8_0.bits:
             choices[name] = _fitted(shape, Q8_0, "a few rows: each steers a whole head")
             usual = _fitted(shape, wanted, "").format
             excess += stored_bytes(shape, choices[name].format) - stored_bytes(shape, usual)
@@ -63,13 +63,8 @@ def apply_rules(
     matrices = [name for name in choices if name not in exact]
     for rule in reversed(rules):
         for name in rule.matches(matrices):
-            choice = _fitted(graph.weights[name], rule.format, "a rule")
-            ruled[name] = Choice(choice.format, choice.reason, fixed=True)
+            ruled[name] = replace(_fitted(graph.weights[name], rule.format, "a rule"), fixed=True)
     return ruled
-
-
-def bits(format: Format) -> float:
-    return 8 * format.block_bytes / format.block_size
 
 
 def _exact(graph: Graph) -> dict[str, str]:
@@ -87,7 +82,13 @@ def _exact(graph: Graph) -> dict[str, str]:
     return exact
 
 
+def _has_few_rows(shape: tuple[int, ...]) -> bool:
+    rows, columns = shape[-2:]
+    return rows <= _FEW_ROWS and columns // 8 > _FEW_ROWS
+
+
 def _fitted(shape: tuple[int, ...], format: Format, reason: str) -> Choice:
+    """Choose `format`, or what stands in for it where the rows do not fill its blocks."""
     columns = shape[-1]
     if columns % format.block_size == 0:
         return Choice(format, reason, fixed=columns % _SHORTEST_BLOCK != 0)

@@ -1,11 +1,14 @@
 """llama.cpp's names for the ways to quantise a whole model."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 
 from fucina.errors import InputError, UnsupportedError
 from fucina.llm.artifact.mixes import MIXES
 from fucina.llm.families import Tensor
+from fucina.llm.formats import Format
 from fucina.llm.gguf import Metadata, TensorInfo
 from fucina.progress import log
 
@@ -84,13 +87,23 @@ def quant_of(metadata: Metadata, tensors: Mapping[str, TensorInfo | Tensor]) -> 
     """Return the preset that a model declares, or else the format of most of its rows."""
     declared = metadata.get(FILE_TYPE_KEY)
     for name, file_type in FILE_TYPES.items():
-        if not hasattr(declared, "__len__") and declared == file_type:
+        if isinstance(declared, Integral) and declared == file_type:
             return name
     rows: Counter[str] = Counter()
     for tensor in tensors.values():
         rows[tensor.format.name] += tensor.rows
-    return preset_of_format(max(rows, key=rows.__getitem__, default="none"))
+    return _preset_of_format(max(rows, key=rows.__getitem__, default="none"))
 
 
-def preset_of_format(name: str) -> str:
+def nearest_preset(tensors: Iterable[TensorInfo]) -> str:
+    """Name a mix that follows no preset, by the format in use that is nearest its mean bits."""
+    counts: Counter[Format] = Counter()
+    for tensor in tensors:
+        counts[tensor.format] += math.prod(tensor.shape)
+    mean = sum(format.bits * count for format, count in counts.items()) / counts.total()
+    nearest = min(counts, key=lambda format: (abs(format.bits - mean), -counts[format]))
+    return _preset_of_format(nearest.name)
+
+
+def _preset_of_format(name: str) -> str:
     return _SHORT_NAMES.get(name, name)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fucina.errors import FormatError, UnsupportedError
+from fucina.errors import FormatError
 from fucina.llm.gguf import GgufFile, Metadata, TensorInfo, encode_header, lay_out
+from fucina.llm.sources.version import FORMAT_VERSION, VERSION_KEY, require_known_version
 from fucina.progress import log
 
-FORMAT_VERSION = 1
 NO_DIGEST = "0" * 64
 """Keeps a digest's place in the header, which is written before the tensors."""
 UNREACHED = "unreached_experts"
@@ -17,7 +17,6 @@ UNREACHED = "unreached_experts"
 
 _NAMED_EXPERTS = 12
 _PREFIX = "fucina.artifact."
-_VERSION = f"{_PREFIX}version"
 _HEADER_DIGEST = f"{_PREFIX}header_digest"
 _CALIBRATION = f"{_PREFIX}calibration."
 _SOURCE_KEYS = [f"{_PREFIX}source.{column}" for column in ("files", "digests")]
@@ -44,7 +43,8 @@ class Record:
 def recorded(metadata: Metadata, tensors: Mapping[str, TensorInfo], record: Record) -> Metadata:
     """Return `metadata` with `record` in place of any earlier one, and a digest of it all."""
     rows = [(name, e.format, e.reason, e.digest) for name, e in record.tensors.items()]
-    keys = without_record(metadata) | {_VERSION: FORMAT_VERSION}
+    keys = without_record(metadata) | {VERSION_KEY: FORMAT_VERSION}
+    # Each table is stored by columns.
     keys |= zip(_SOURCE_KEYS, zip(*record.sources.items(), strict=True), strict=True)
     keys |= zip(_TENSOR_KEYS, zip(*rows, strict=True), strict=True)
     keys |= {_CALIBRATION + name: value for name, value in record.calibration.items()}
@@ -67,19 +67,8 @@ def without_record(metadata: Metadata) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if not key.startswith(_PREFIX)}
 
 
-def require_known_version(metadata: Metadata, origin: str) -> None:
-    version = metadata.get(_VERSION, FORMAT_VERSION)
-    if not str(version).isdigit():
-        raise FormatError(f"{origin} is damaged: {_VERSION!r} is not a number. Compile it again.")
-    if int(version) > FORMAT_VERSION:
-        raise UnsupportedError(
-            f"{origin} is an artifact of version {version}, and this fucina reads up to version "
-            f"{FORMAT_VERSION}. Upgrade fucina, or compile the model again."
-        )
-
-
 def read_record(file: GgufFile) -> Record | None:
-    """Return the record in a file, if it has one. It may be another file's: see `is_inherited`."""
+    """Return the record in a file, if it has one. It may be another file's: see `own_record`."""
     require_known_version(file.metadata, str(file.path))
     if not any(key.startswith(_PREFIX) for key in file.metadata):
         return None
@@ -93,7 +82,13 @@ def read_record(file: GgufFile) -> Record | None:
     return Record({row[0]: row[1] for row in sources}, entries, calibration)
 
 
-def is_inherited(file: GgufFile, record: Record) -> bool:
+def own_record(file: GgufFile) -> Record | None:
+    """Return the record in a file, unless it has none or has only a copy of its source's."""
+    record = read_record(file)
+    return None if record is None or _is_inherited(file, record) else record
+
+
+def _is_inherited(file: GgufFile, record: Record) -> bool:
     """llama.cpp's quantiser copies all keys, so its files carry the record of their source.
 
     Damage can make one tensor's format differ from the record too. It takes a tool to change

@@ -56,7 +56,7 @@ def inspect_model(model: SourceName) -> Report:
 
 
 def preview_artifact(source: SourceName, quant: str | None = None) -> Report:
-    """Describe the artifact that `compile_artifact` would write."""
+    """Describe the artifact that a source compiles to at a preset."""
     return describe_blueprint(plan_artifact(locate(source), quant))
 
 
@@ -68,8 +68,7 @@ def describe_blueprint(plan: Blueprint) -> Report:
 def _inspect_file(file: GgufFile) -> Report:
     reasons, digests, problem, calibration = {}, {}, None, None
     try:
-        stated = record.read_record(file)
-        if stated is not None and not record.is_inherited(file, stated):
+        if stated := record.own_record(file):
             reasons = {name: entry.reason for name, entry in stated.tensors.items()}
             digests, calibration = stated.sources, _calibration(stated)
         build_graph(file.metadata, file.tensors, "The file")

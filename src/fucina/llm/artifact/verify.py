@@ -33,17 +33,18 @@ def verify_artifact(artifact: SourceName) -> Verification:
             f"{artifact} is not a file. Give a .gguf file, as `fucina compile` writes."
         )
     file = fetch_gguf(location)
-    stated = record.read_record(file)
+    stated = record.own_record(file)
     build_graph(file.metadata, file.tensors, str(file.path))
     count = len(file.tensors)
-    if stated is not None and not record.is_inherited(file, stated):
+    if stated is not None:
         if not record.header_is_intact(file):
             raise _mismatch(file, "its header")
         check_tensors(file)
         summary = f"The header and all {count:,} tensors match their digests."
         return Verification(file.path, count, True, summary)
     _check_finite(file)
-    why = "fucina did not write it" if stated is None else "another tool has quantised it since"
+    inherited = record.read_record(file) is not None
+    why = "another tool has quantised it since" if inherited else "fucina did not write it"
     summary = (
         f"The structure is sound, and all {count:,} tensors are finite. The file has no digests "
         f"of its own ({why}), so a changed weight would go unnoticed."
@@ -56,8 +57,7 @@ def check_tensors(file: GgufFile) -> None:
 
     A header that has changed gets only a warning: people edit templates and settings on purpose.
     """
-    stated = record.read_record(file)
-    if stated is None or record.is_inherited(file, stated):
+    if (stated := record.own_record(file)) is None:
         return
     if not record.header_is_intact(file):
         log.warning(

@@ -1,17 +1,15 @@
 """How a record names a model."""
 
-import os
-from pathlib import Path
-
 from fucina.evidence.workload import Subject, digest_files
 from fucina.llm.artifact import quant_of
 from fucina.llm.families.shapes import Shape
 from fucina.llm.gguf import GgufFile
+from fucina.llm.sources import file_path
 
 
 def model_subject(source: str, artifact: GgufFile) -> Subject:
     """A hub id stays whole; a path gives only its last name."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
+    path = file_path(source)
     name = path.resolve().name if path.exists() else source
     quant = quant_of(artifact.metadata, artifact.tensors)
     return Subject(name, "real", {"artifact": digest_files(artifact.paths)}, {"quant": quant})

@@ -9,44 +9,43 @@ from fucina.errors import InputError, format_bytes
 from fucina.llm.artifact import Blueprint
 from fucina.llm.artifact.plan import Choice
 from fucina.llm.calibration.sensitivity import Costs
+from fucina.llm.families import Tensor
 from fucina.llm.formats import Format
 from fucina.llm.gguf.layout import ALIGNMENT, aligned, stored_bytes
 from fucina.llm.quantiser import SEARCHED
-
-_LONGEST_NAME = "IQ4_XS"
 
 
 class Budget:
     """The bytes that a file of `size` leaves for the tensors whose formats are not fixed."""
 
     def __init__(self, blueprint: Blueprint, size: int) -> None:
-        self._blueprint = blueprint
-        self.options: dict[str, dict[Format, int]] = {}
+        self._blueprint, self.size = blueprint, size
+        self.options = {
+            name: _sizes_by_format(blueprint.source.tensors[name])
+            for name, choice in blueprint.choices.items()
+            if not choice.fixed
+        }
         """The formats that each of those can have, each with its bytes."""
-        for name, choice in blueprint.choices.items():
-            tensor = blueprint.source.tensors[name]
-            if not choice.fixed:
-                formats = [f for f in SEARCHED if tensor.shape[-1] % f.block_size == 0]
-                sizes = {
-                    f: aligned(stored_bytes(tensor.shape, f)) for f in (*formats, tensor.format)
-                }
-                self.options[name] = sizes
         cheapest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in self.options.items()}
-        least = self._with(cheapest, {}).size() + ALIGNMENT
-        least += sum(len(_LONGEST_NAME) - len(format.name) for format in cheapest.values())
-        self.possible = size >= least
-        self._size, self._least, self._spare = size, least, size - least
+        # The header names each tensor's format, so a choice can lengthen it, and its padding.
+        self._least = self._with(cheapest, {}).size() + ALIGNMENT
+        for name, sizes in self.options.items():
+            self._least += max(len(format.name) for format in sizes) - len(cheapest[name].name)
+
+    @property
+    def possible(self) -> bool:
+        return self.size >= self._least
 
     def require_possible(self) -> None:
         if not self.possible:
             raise InputError(
-                f"{self._blueprint.source.name} does not fit in {format_bytes(self._size)} "
-                f"({self._size:,} bytes). With the smallest format that each tensor can have, it "
+                f"{self._blueprint.source.name} does not fit in {format_bytes(self.size)} "
+                f"({self.size:,} bytes). With the smallest format that each tensor can have, it "
                 f"takes {format_bytes(self._least)} ({self._least:,} bytes)."
             )
 
     def spend(self, costs: Costs) -> Blueprint:
-        return self._with(allocate(self.options, costs, self._spare), costs)
+        return self._with(allocate(self.options, costs, self.size - self._least), costs)
 
     def _with(self, formats: Mapping[str, Format], costs: Costs) -> Blueprint:
         def choice(name: str, format: Format) -> Choice:
@@ -59,6 +58,11 @@ class Budget:
         return replace(self._blueprint, choices=self._blueprint.choices | choices)
 
 
+def _sizes_by_format(tensor: Tensor) -> dict[Format, int]:
+    formats = [format for format in SEARCHED if tensor.shape[-1] % format.block_size == 0]
+    return {each: aligned(stored_bytes(tensor.shape, each)) for each in (*formats, tensor.format)}
+
+
 def allocate(
     sizes: Mapping[str, Mapping[Format, int]], costs: Costs, spare: int
 ) -> dict[str, Format]:
@@ -68,6 +72,7 @@ def allocate(
     owners = np.array([places[name] for name, _ in options], np.intp)
     size = np.array([sizes[name][format] for name, format in options], np.int64)
     cost = np.array([costs[name][format] for name, format in options])
+    # For each tensor, the index of its option: at first the smallest, and of those the best.
     ranked = np.lexsort((cost, size, owners))
     chosen = ranked[np.unique(owners[ranked], return_index=True)[1]]
     while True:

@@ -8,14 +8,13 @@ import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.errors import InputError
-from fucina.llm.quality.corpus import CHUNK, Corpus
+from fucina.llm.quality.corpus import CHUNK, SHORTEST_CHUNK, Corpus
 from fucina.llm.sources import Source
 from fucina.llm.text import keys
 
-MOST_CHUNKS = 64
+_MOST_CHUNKS = 64
 _HELD_OUT_CHUNKS, _SAMPLE_CHUNKS = 6, 8
 _FEWEST_CHUNKS = 8  # A short text is cut into shorter chunks, so that one in eight is held out.
-_SHORTEST_CHUNK = 4
 _PROBES, _PROBE_LENGTH = 2, 128
 
 
@@ -37,10 +36,10 @@ def deal_text(text: str, source: Source) -> Texts:
     count = len(corpus.tokens)
     if not count:
         raise InputError("The calibration text has no tokens in this model's vocabulary.")
-    length = count // _FEWEST_CHUNKS if count >= _FEWEST_CHUNKS * _SHORTEST_CHUNK else count
+    length = count // _FEWEST_CHUNKS if count >= _FEWEST_CHUNKS * SHORTEST_CHUNK else count
     chunks = corpus.chunks(min(length, CHUNK, source.graph.context))
     kept = len(chunks) - min(len(chunks) // _FEWEST_CHUNKS, _HELD_OUT_CHUNKS)
-    calibration = _spread(chunks[:kept], MOST_CHUNKS)
+    calibration = _spread(chunks[:kept], _MOST_CHUNKS)
     sample = _spread(calibration[0::2], _SAMPLE_CHUNKS)
     probes = _spread(calibration[1::2] if kept > 1 else calibration, _PROBES)[:, :_PROBE_LENGTH]
     digest = hashlib.sha256(text.encode()).hexdigest()
@@ -60,5 +59,6 @@ def stock_texts(source: Source) -> Texts:
 
 
 def _spread(chunks: Array, most: int) -> Array:
+    """Take up to `most` chunks, each from the middle of an equal stretch."""
     count = min(most, len(chunks))
     return chunks[(2 * np.arange(count) + 1) * len(chunks) // max(2 * count, 1)]

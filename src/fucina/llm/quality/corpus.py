@@ -1,27 +1,23 @@
 """Reads a text, and cuts its tokens into chunks."""
 
 import codecs
-import os
 import reprlib
-from pathlib import Path
 
 import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.errors import FormatError, InputError, StorageError, format_bytes
 from fucina.llm.gguf import Metadata
-from fucina.llm.sources import SourceName
+from fucina.llm.sources import SourceName, file_path
 from fucina.llm.text import backend
 
 MAX_TEXT_BYTES = 16_000_000
-CHUNK = 512
+CHUNK, SHORTEST_CHUNK = 512, 4
 
 
 def read_text(name: SourceName) -> str:
     """Return the text in a file or a pipe, with plain line ends and without the last one."""
-    if not isinstance(name, str | os.PathLike) or "\0" in os.fspath(name):
-        raise InputError(f"{reprlib.repr(name)} is not the name of a file.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = file_path(name)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)

@@ -9,8 +9,9 @@ from fucina.device import Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.llm.artifact import inspect_model
+from fucina.llm.artifact.peek import peek
 from fucina.llm.gguf import Metadata
-from fucina.llm.quality.corpus import CHUNK, Corpus, first_scored, read_text
+from fucina.llm.quality.corpus import CHUNK, SHORTEST_CHUNK, Corpus, first_scored, read_text
 from fucina.llm.quality.scores import Figure, Tally
 from fucina.llm.runtime.engine import Chunk, Engine
 from fucina.llm.runtime.loading import open_engine
@@ -20,7 +21,6 @@ from fucina.llm.sources import Gguf, SourceName, locate
 from fucina.llm.text import keys
 from fucina.progress import progress
 
-_SHORTEST_CHUNK = 4
 _ROWS = 64  # Of logits at a time. Every backend gives as many in one step.
 
 
@@ -34,10 +34,8 @@ class Protocol:
     kv: str = "f16"
 
     def __post_init__(self) -> None:
-        if self.context is not None and self.context < _SHORTEST_CHUNK:
-            raise InputError(
-                f"A chunk needs at least {_SHORTEST_CHUNK} tokens, not {self.context}."
-            )
+        if self.context is not None and self.context < SHORTEST_CHUNK:
+            raise InputError(f"A chunk needs at least {SHORTEST_CHUNK} tokens, not {self.context}.")
         if self.chunks is not None and self.chunks < 1:
             raise InputError(f"At least one chunk must be scored, not {self.chunks}.")
 
@@ -58,22 +56,21 @@ def evaluate(
     reference: SourceName | None = None,
 ) -> Evaluation:
     """A reference that is a checkpoint runs in its own precision."""
-    content = read_text(text)
-    context = protocol.context or min(CHUNK, _longest_context(model))
-    limits = Limits(context, protocol.kv, sequences=2)
-    engine, artifact = open_engine(model, protocol.quant, device, limits, deterministic=True)
-    corpus = Corpus(content, artifact.metadata)
+    content, source = read_text(text), peek(model)
+    context = protocol.context or max(SHORTEST_CHUNK, min(CHUNK, source.graph.context))
+    corpus = Corpus(content, source.metadata)
     chunks = corpus.chunks(context)[: protocol.chunks]
     if not len(chunks):
         raise InputError(
             f"{text} has {len(corpus.tokens):,} tokens, fewer than one chunk of {context:,}. "
             "Give a longer text, or a shorter --context."
         )
-    engines = [engine]
+    models = [(model, protocol.quant)]
     if reference is not None:
-        other, file = open_engine(reference, _own_precision(reference), device, limits, True)
-        _require_same_vocabulary(artifact.metadata, file.metadata, reference)
-        engines.append(other)
+        _require_same_vocabulary(source.metadata, peek(reference).metadata, reference)
+        models.append((reference, _own_precision(reference)))
+    limits = Limits(context, protocol.kv, sequences=2)
+    engines = [open_engine(*each, device, limits, deterministic=True)[0] for each in models]
 
     tally = Tally()
     with progress("Scoring", len(chunks)) as advance:
@@ -97,12 +94,6 @@ def _logits(engine: Engine, chunk: Array) -> Iterator[Array]:
             yield engine.logits()
     finally:
         engine.pages.close(sequence)
-
-
-def _longest_context(model: SourceName) -> int:
-    report = inspect_model(model)
-    longest = report.metadata.get(f"{report.architecture}.context_length")
-    return longest if isinstance(longest, int) and longest >= _SHORTEST_CHUNK else CHUNK
 
 
 def _own_precision(model: SourceName) -> str | None:

@@ -9,6 +9,7 @@ from fucina.llm.sources.location import (
     Location,
     SourceName,
     at_revision,
+    file_path,
     locate,
 )
 from fucina.llm.sources.source import Source, fetch_gguf, gguf_header, load_tokenizer, open_source
@@ -24,6 +25,7 @@ __all__ = [
     "SourceName",
     "at_revision",
     "fetch_gguf",
+    "file_path",
     "gguf_header",
     "load_tokenizer",
     "locate",

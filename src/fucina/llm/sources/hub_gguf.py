@@ -3,15 +3,15 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from fucina.errors import FormatError, InputError, StorageError
 from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.gguf.reader import join_parts, part_names, read_part, read_remote
+from fucina.llm.sources.downloads import Download
 from fucina.llm.sources.location import HubGguf
 from fucina.storage import atomic_write, cache_dir
 
@@ -21,13 +21,6 @@ _QUANT = re.compile(
 )
 _NOT_MODELS = ("mmproj", "imatrix.gguf")  # An encoder of images, and a quantiser's statistics.
 _MOST_LISTED = 40
-
-
-@dataclass(frozen=True)
-class Download:
-    path: Path
-    nbytes: int
-    fetch: Callable[[], None]
 
 
 def find(location: HubGguf) -> tuple[GgufFile, tuple[Download, ...]]:
@@ -48,6 +41,8 @@ def find(location: HubGguf) -> tuple[GgufFile, tuple[Download, ...]]:
             return read_gguf(folder / found[0]), ()
         raise
 
+    downloads: list[Download] = []
+
     def header(path: Path) -> GgufFile:
         name = path.relative_to(snapshot.folder).as_posix()
         if name not in sizes:
@@ -57,11 +52,10 @@ def find(location: HubGguf) -> tuple[GgufFile, tuple[Download, ...]]:
         downloads.append(Download(path, sizes[name], partial(snapshot.fetch, name)))
         return read_remote(path, sizes[name], partial(snapshot.read, name))
 
-    downloads: list[Download] = []
     file = join_parts(snapshot.folder / _choose(location, sizes), header)
     with suppress(StorageError), atomic_write(_note(location)) as note:
         note.write(os.fsencode(file.path))
-    return file if downloads else read_gguf(file.path), tuple(downloads)
+    return (file, tuple(downloads)) if downloads else (read_gguf(file.path), ())
 
 
 def fetched(location: HubGguf) -> Path | None:

@@ -91,11 +91,18 @@ def lasting_name(source: SourceName) -> str:
     return str(location.path if isinstance(location, Folder | GgufPath) else source)
 
 
+def file_path(name: SourceName) -> Path:
+    """Return the path of a file that a user has named, which need not exist."""
+    if not isinstance(name, str | os.PathLike) or "\0" in os.fspath(name):
+        raise InputError(f"{reprlib.repr(name)} is not the name of a file.")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def _locate(source: SourceName) -> Location:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise InputError(f"{source!r} is not the name of a model. {_CHOICES}")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = file_path(name)
     try:
         is_folder, exists = path.is_dir(), path.exists()
     except OSError as error:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fucina.errors import FormatError, InputError, UnsupportedError, format_bytes
+from fucina.errors import FormatError, InputError, UnsupportedError
 from fucina.llm.compiler.graph import Graph
 from fucina.llm.families import Tensor, build_graph, check_model_type, convert_checkpoint
 from fucina.llm.families.fields import Fields
 from fucina.llm.families.tensors import Rows
 from fucina.llm.gguf import GgufFile, read_gguf
 from fucina.llm.sources import hub_gguf, quantised
-from fucina.llm.sources.hub_gguf import Download
+from fucina.llm.sources.downloads import Download, fetch_missing, missing_bytes
 from fucina.llm.sources.json_files import read_json
 from fucina.llm.sources.location import (
     Folder,
@@ -29,8 +29,8 @@ from fucina.llm.sources.location import (
     locate,
 )
 from fucina.llm.sources.shards import Shard
+from fucina.llm.sources.version import require_known_version
 from fucina.llm.text import TOKENIZER_FILES, Tokenizer, keys, tokenizer_metadata
-from fucina.progress import log
 from fucina.storage import require_disk
 
 if TYPE_CHECKING:
@@ -63,6 +63,9 @@ class Source:
     files: dict[str, Path]
     downloads: tuple[Download, ...] = ()
 
+    def fetch(self) -> None:
+        fetch_missing(self.name, self.downloads)
+
 
 def open_source(location: Location) -> Source:
     """Read and check everything about a model but its weights."""
@@ -80,9 +83,9 @@ def open_source(location: Location) -> Source:
 
 def gguf_header(location: Gguf) -> GgufFile:
     """Return a GGUF file's header. Of a file on the hub, this fetches no more than that."""
-    return (
-        read_gguf(location.path) if isinstance(location, GgufPath) else hub_gguf.find(location)[0]
-    )
+    if isinstance(location, GgufPath):
+        return read_gguf(location.path)
+    return hub_gguf.find(location)[0]
 
 
 def fetch_gguf(location: Gguf, admit: Callable[[Source], None] | None = None) -> GgufFile:
@@ -99,12 +102,9 @@ def fetch_gguf(location: Gguf, admit: Callable[[Source], None] | None = None) ->
     if admit is not None:
         admit(source)
         if keys.has_tokenizer(file.metadata):
-            Tokenizer.from_metadata(file.metadata)  # It refuses one that is not supported.
-    total = sum(download.nbytes for download in downloads)
-    require_disk(file.path, total)
-    log.info("Downloading %s (%s).", source.name, format_bytes(total))
-    for download in downloads:
-        download.fetch()
+            Tokenizer(file.metadata)  # It refuses one that is not supported.
+    require_disk(file.path, missing_bytes(downloads))
+    source.fetch()
     return read_gguf(file.path)
 
 
@@ -112,11 +112,17 @@ def load_tokenizer(source: SourceName, *, revision: str | None = None) -> Tokeni
     """Return the tokenizer of a hub id, a checkpoint's folder or a GGUF file, without weights."""
     match location := locate(at_revision(source, revision)):
         case GgufPath() | HubGguf():
-            return Tokenizer.from_metadata(gguf_header(location).metadata)
+            file = gguf_header(location)
+            require_known_version(file.metadata, str(file.path))
+            return Tokenizer(file.metadata)
         case Folder(path):
-            return Tokenizer.from_folder(path)
+            folder = path
         case HubId():
-            return Tokenizer.from_folder(_snapshot(location, TOKENIZER_FILES).folder)
+            folder = _snapshot(location, TOKENIZER_FILES).folder
+    metadata = tokenizer_metadata(folder)
+    if not keys.has_tokenizer(metadata):
+        raise InputError(f"There is no tokenizer.json in {source}.")
+    return Tokenizer(metadata)
 
 
 def _snapshot(location: HubId, names: Sequence[str]) -> "Snapshot":
@@ -134,7 +140,9 @@ def _no_checkpoint(snapshot: "Snapshot") -> UnsupportedError:
 
 
 def _gguf_source(name: str, file: GgufFile, downloads: tuple[Download, ...]) -> Source:
+    require_known_version(file.metadata, name)
     graph = build_graph(file.metadata, file.tensors, name)
+    # A header that came ahead of its file cannot read rows, so it is read again once there are any.
     fetched = cache(lambda: read_gguf(file.path) if downloads else file)
 
     def read(tensor: str, first: int, count: int) -> Rows:
@@ -145,7 +153,8 @@ def _gguf_source(name: str, file: GgufFile, downloads: tuple[Download, ...]) -> 
         for key, info in file.tensors.items()
     }
     # The files' names stay out, so that renaming a source does not change what it compiles to.
-    files = {f"model{f'-{n + 1}' if n else ''}.gguf": path for n, path in enumerate(file.paths)}
+    first, *others = file.paths
+    files = {"model.gguf": first} | {f"model-{n}.gguf": path for n, path in enumerate(others, 2)}
     return Source(name, file.typed_metadata(), tensors, graph, files, downloads)
 
 
@@ -167,8 +176,6 @@ def _open_checkpoint(name: str, folder: Path, snapshot: "Snapshot | None") -> So
     graph = build_graph(metadata, tensors, name)
     metadata |= _sampling_defaults(folder / _GENERATION)
     metadata |= tokenizer_metadata(folder, graph.vocabulary)
-    if downloads and not keys.has_tokenizer(metadata):
-        log.warning("%s has no tokenizer.json, so it will take token ids only, and no text.", name)
     small = [file for file in SMALL_FILES if (folder / file).is_file()]
     files = {file: folder / file for file in small + shards}
     return Source(name, metadata, tensors, graph, files, downloads)

@@ -6,6 +6,8 @@ from enum import IntEnum
 from numbers import Integral
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fucina.errors import FormatError
 
 Metadata = Mapping[str, Any]
@@ -64,6 +66,8 @@ def has_tokenizer(metadata: Metadata) -> bool:
 def scalar(metadata: Metadata, key: str, default: T) -> T:
     """Return a key's value, which must have the type of `default`."""
     value = metadata.get(key, default)
+    if isinstance(value, np.generic):  # A source keeps each number's stored type, for a copy.
+        value = value.item()
     if not isinstance(value, type(default)):
         raise damaged(f"{key} is {reprlib.repr(value)}, not a {type(default).__name__}")
     return value

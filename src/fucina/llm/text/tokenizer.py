@@ -1,9 +1,7 @@
 """A model's tokenizer: text and chat messages to token ids, and ids to text."""
 
-import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, SupportsIndex
 
 from tokenizers import AddedToken, normalizers
@@ -12,7 +10,6 @@ from tokenizers import Tokenizer as Backend
 from fucina.errors import InputError
 from fucina.llm.text import backend, keys, special
 from fucina.llm.text.chat import ChatFormat
-from fucina.llm.text.checkpoint import tokenizer_metadata
 from fucina.llm.text.pieces import Pieces
 
 _LONG_TEXT = 10_000  # Characters. Past this, other threads should run while a text is encoded.
@@ -21,6 +18,7 @@ _LONG_TEXT = 10_000  # Characters. Past this, other threads should run while a t
 class Tokenizer:
     """Turns text into token ids and back. Threads may share one."""
 
+    # This class is public, so what only the other modules of `text` may use is private here too.
     def __init__(self, metadata: keys.Metadata) -> None:
         self._backend = backend.from_metadata(metadata)
         self._pieces = Pieces(self._backend, metadata)
@@ -42,14 +40,6 @@ class Tokenizer:
     @classmethod
     def from_metadata(cls, metadata: keys.Metadata) -> Self:
         """Return the tokenizer that the keys of a GGUF file describe."""
-        return cls(metadata)
-
-    @classmethod
-    def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
-        """Return the tokenizer of a checkpoint."""
-        metadata = tokenizer_metadata(Path(folder))
-        if keys.TOKENS not in metadata:
-            raise InputError(f"There is no tokenizer.json in {folder}.")
         return cls(metadata)
 
     @property
