@@ -9,7 +9,6 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fucina
 from fucina.llm.artifact import compile_artifact
@@ -24,7 +23,7 @@ from tests.llm.checkpoints import (
     tiny_config,
 )
 from tests.llm.families.test_agreement import TOKENS, compiled, distance
-from tests.llm.ggufs import rewrite, stored_rows
+from tests.llm.ggufs import contents, rewrite, stored_rows
 from tests.llm.measures import log_probabilities
 
 _EYE = {
@@ -49,13 +48,6 @@ MULTIMODAL = {
     "qwen35": ("qwen3_5", _QWEN_EYE),
     "qwen35moe": ("qwen3_5_moe", _QWEN_EYE),
 }
-
-
-def same_tensors(first, second):
-    return first.tensors.keys() == second.tensors.keys() and all(
-        np.array_equal(stored_rows(first, name), stored_rows(second, name))
-        for name in first.tensors
-    )
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -101,24 +93,6 @@ def test_weights_of_16_bits_are_transformed_in_float32(tmp_path, monkeypatch, ki
     monkeypatch.setattr("fucina.llm.artifact.stream._CHUNK_WEIGHTS", 64 * 50)
     model = tiny_checkpoint(kind, tmp_path, stored)
     assert distance(compiled(tmp_path), model) < 2e-3
-
-
-def test_experts_packed_as_mxfp4_keep_their_format_and_values(tmp_path):
-    model, changes = tiny_checkpoint("gpt_oss", tmp_path), {}
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
-            codes = torch.randint(0, 256, (*shape, 16), dtype=torch.uint8, generator=generator)
-            scales = torch.randint(121, 124, shape, dtype=torch.uint8, generator=generator)
-            weight.data = convert_moe_packed_tensors(codes, scales, dtype=torch.float32)
-            changes |= {name: None, f"{name}_blocks": codes, f"{name}_scales": scales}
-    edit_weights(tmp_path, changes)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
-    assert distance(compiled(tmp_path), model) < 2e-3
-    default = read_gguf(compile_artifact(tmp_path, tmp_path / "default.gguf"))
-    assert default.tensors["blk.1.ffn_up_exps.weight"].format.name == "MXFP4"
-    assert default.tensors["blk.1.ffn_up_exps.bias"].format == F32
 
 
 def flat_rope(saved):
@@ -205,10 +179,10 @@ def test_joined_matrices_and_a_drafting_block_as_llama_cpp_writes_them(tmp_path)
 
 def test_keys_of_layers_that_share_another_layers_are_left_out(tmp_path):
     tiny_checkpoint("gemma4", tmp_path)
-    plain = read_gguf(compile_artifact(tmp_path, tmp_path / "plain.gguf"))
+    plain = compile_artifact(tmp_path, tmp_path / "plain.gguf")
     idle = {"k_proj": torch.ones(64, 64), "v_proj": torch.ones(64, 64), "k_norm": torch.ones(32)}
     edit_weights(tmp_path, {f"model.layers.3.self_attn.{n}.weight": t for n, t in idle.items()})
-    assert same_tensors(plain, read_gguf(compile_artifact(tmp_path, tmp_path / "more.gguf")))
+    assert contents(compile_artifact(tmp_path, tmp_path / "more.gguf")) == contents(plain)
 
 
 @pytest.mark.parametrize(

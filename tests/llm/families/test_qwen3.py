@@ -6,9 +6,8 @@ import safetensors.torch
 
 import fucina
 from fucina.errors import FormatError, FucinaError
-from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import edit_json, edit_weights, reference_logits, tiny_checkpoint
-from tests.llm.ggufs import stored_rows
+from tests.llm.ggufs import contents
 from tests.llm.measures import log_probabilities
 
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
@@ -17,12 +16,9 @@ EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 def test_experts_saved_together_give_the_same_tensors(tmp_path):
     model = tiny_checkpoint("qwen3moe", tmp_path)
     assert EXPERT.format(5) in safetensors.torch.load_file(tmp_path / "model.safetensors")
-    apart = read_gguf(fucina.compile(tmp_path, tmp_path / "apart.gguf"))
+    apart = fucina.compile(tmp_path, tmp_path / "apart.gguf")
     safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
-    together = read_gguf(fucina.compile(tmp_path, tmp_path / "together.gguf"))
-    assert apart.tensors.keys() == together.tensors.keys()
-    for name in apart.tensors:
-        assert np.array_equal(stored_rows(apart, name), stored_rows(together, name)), name
+    assert contents(fucina.compile(tmp_path, tmp_path / "together.gguf")) == contents(apart)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,6 @@ def graph_from_config(folder, changes):
         ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
         ("mistral", {"layer_types": ["full_attention"] * 2}, "'layer_types'"),
         ("llama", {"sliding_window": 8}, "'sliding_window'"),
-        ("llama", {"quantization_config": {"bits": 4}}, "already quantised"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "code of its own"),
         ("gpt2", {"activation_function": "gelu"}, "'gelu'.*supports 'gelu_new'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "'scale_attn_by_inverse_layer_idx'"),
@@ -177,7 +176,6 @@ def test_no_tensor_is_lost_or_missed_unnoticed(models, kind):
     [
         ("llama", {"general.architecture": "bert"}, "'bert'.*supports .*'llama'"),
         ("llama", {"general.type": "adapter"}, "'adapter'"),
-        ("llama", {"split.count": 3}, "split GGUF"),
         ("llama", {"llama.rope.scaling.type": "ntk"}, "'llama.rope.scaling.type' is 'ntk'"),
         ("llama", {"llama.rope.dimension_count": 8}, "'llama.rope.dimension_count' is 8"),
         ("llama", {"llama.final_logit_softcapping": 30.0}, "'llama.final_logit_softcapping'"),

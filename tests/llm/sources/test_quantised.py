@@ -88,6 +88,7 @@ def test_fp8_checkpoints_that_cannot_be_read(tmp_path):
     for settings, error, message in [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, FormatError, "do not fit"),
         ({"quant_method": "fp8", "weight_block_size": [0, "x"]}, FormatError, "do not fit"),
+        ({"bits": 4}, UnsupportedError, "already quantised"),
         ({"quant_method": "awq"}, UnsupportedError, "'awq'.* plain FP8 and MXFP4"),
         (COMPRESSED | {"transform_config": {"u": 1}}, UnsupportedError, "already quantised"),
         (COMPRESSED | {"format": "pack-quantized"}, UnsupportedError, "already quantised"),
@@ -95,6 +96,9 @@ def test_fp8_checkpoints_that_cannot_be_read(tmp_path):
         edit_json(tmp_path / "config.json", quantization_config=settings)
         with pytest.raises(error, match=message):
             open_source(Folder(tmp_path))
+    edit_json(tmp_path / "config.json", quantization_config=..., quantization={"bits": 4})
+    with pytest.raises(UnsupportedError, match="'quantization': its weights are already quantised"):
+        open_source(Folder(tmp_path))
     del stored["model.layers.1.mlp.up_proj.weight_scale_inv"]
     with pytest.raises(FormatError, match=r"1\.mlp\.up_proj\.weight', but not its scales"):
         joined(tmp_path, stored, SCHEMES["block"][0])
@@ -136,3 +140,4 @@ def test_mxfp4_experts_pass_into_the_artifact_unchanged(tmp_path):
         kept = [name for name, tensor in file.tensors.items() if tensor.format.name == "MXFP4"]
         assert kept == [name for name in file.tensors if name.endswith("_exps.weight")] != []
         assert all(np.array_equal(weights(file, name), weights(exact, name)) for name in kept)
+        assert file.tensors["blk.1.ffn_up_exps.bias"].format.name == "F32"

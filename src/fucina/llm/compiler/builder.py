@@ -173,13 +173,11 @@ class GraphBuilder:
             f"{heads.values} value heads do not divide among {heads.keys} key heads",
         )
         filters = self._vector(f"{block}.ssm_conv1d.weight", heads.channels, heads.taps)
-        vectors = [
-            self._vector(f"{block}.{name}", heads.values) for name in ("ssm_dt.bias", "ssm_a")
-        ]
+        filters = replace(filters, columns=heads.taps)
+        step_biases = self._vector(f"{block}.ssm_dt.bias", heads.values)
+        rates = self._vector(f"{block}.ssm_a", heads.values)
         width, inputs = heads.values * heads.value_size, (x, steps, strengths)
-        return self._add(
-            DeltaRule(width, inputs, heads, replace(filters, columns=heads.taps), *vectors)
-        )
+        return self._add(DeltaRule(width, inputs, heads, filters, step_biases, rates))
 
     def experts(
         self,

@@ -35,7 +35,7 @@ class Matrix:
 
     def sources(self, first: int, count: int) -> Array:
         """Return the tensor's row for each of some rows, counted through all experts."""
-        rows = _unpaired(np.arange(first, first + count), self.paired, self.turned)
+        rows = unpaired(np.arange(first, first + count), self.paired, self.turned)
         if self.run:
             rows = rows // self.run * self.stride + rows % self.run
         return rows + self.first_row
@@ -58,16 +58,16 @@ class Vector:
     def sources(self) -> Array:
         """Return the place of each element in the flat tensor."""
         order = np.arange(self.size).reshape(-1, self.columns or 1).T.ravel()
-        return _unpaired(order, self.paired, self.turned) + self.first
+        return unpaired(order, self.paired, self.turned) + self.first
 
 
-def _unpaired(places: Array, head: int, turned: int) -> Array:
+def unpaired(places: Array, head: int, turned: int) -> Array:
+    """Return where each place's element lay before the halves of each head were interleaved."""
     if not head:
         return places
     within = places % head
-    return np.where(
-        within < turned, places - within + within // 2 + within % 2 * (turned // 2), places
-    )
+    pair, half = np.divmod(within, 2)
+    return np.where(within < turned, places - within + pair + half * (turned // 2), places)
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,8 @@ def _staged(node: Node) -> Node:
         case g.Experts(
             inputs=[g.Norm(inputs=[x]) as norm, g.Scale(inputs=[g.Norm() as own]) as scaled]
         ) if own.inputs[0] is x:
-            return ExpertsStage(node.width, (x,), norm, node, 1.0, False, own, scaled.factor)
+            stage = ExpertsStage(node.width, (x,), norm, node, 1.0, in_place=False)
+            return replace(stage, router_norm=own, router_scale=scaled.factor)
     return node
 
 
@@ -187,11 +188,13 @@ class FuseAttention:
             query_norm, key_norm, q, k = q, k, q.inputs[0], k.inputs[0]
             if isinstance(v, g.HeadNorm) and (v.weight, v.epsilon) == (None, key_norm.epsilon):
                 normed_values, v = True, v.inputs[0]
+        # An earlier layer with the same keys and values has left this one only its queries.
         keeper = self._keepers.get(node.inputs[1:])
         match q, k, v:
             case ProductStage(bare=True, norm=g.Norm() as norm) as query, _, _ if keeper:
-                own = norm, query.linear, None, None, keeper.cache, query_norm, query_norm
-                qkv = self._turned(QkvStage(node.width, query.inputs, *own), rope)
+                parts = norm, query.linear, None, None, keeper.cache
+                qkv = QkvStage(node.width, query.inputs, *parts, query_norm, key_norm=query_norm)
+                qkv = self._turned(qkv, rope)
                 qkv = replace(qkv, inputs=(*qkv.inputs, keeper))
             case (
                 ProductStage(bare=True, norm=g.Norm() as norm) as query,
@@ -212,10 +215,10 @@ class FuseAttention:
             return qkv
         turns = self._turns.setdefault(rope, TurnsStage(rope.head_size, (), rope))
         qkv = replace(qkv, inputs=(*qkv.inputs, turns))
-        return pair_halves(qkv, rope.size) if rope.halves else qkv
+        return _pair_halves(qkv, rope.size) if rope.halves else qkv
 
 
-def pair_halves(qkv: QkvStage, turned: int) -> QkvStage:
+def _pair_halves(qkv: QkvStage, turned: int) -> QkvStage:
     """Reorder the weights so that rotary partners are neighbours, the one order kernels know.
 
     Scores do not change, since queries and keys are reordered alike.

@@ -95,7 +95,9 @@ def build_graph(
     metadata: Metadata, tensors: Mapping[str, TensorInfo | Tensor], origin: str = "The model"
 ) -> Graph:
     """Return a model's graph, once its settings account for each tensor and each tensor fits."""
-    _require_whole_model(metadata, tensors, origin)
+    Fields(metadata, origin, "general.").choice("type", "model")
+    if not tensors:
+        raise FormatError(f"{origin} has no tensors: it is at most a tokenizer, not a model.")
     graph = trace_graph(metadata, tensors, origin)
     for name, shape in graph.weights.items():
         if name not in tensors:
@@ -140,16 +142,6 @@ def _one_of(fields: Fields, name: str, known: Collection[str]) -> str:
     if not isinstance(fields.get(name), str):
         raise fields.invalid(name, f"one of {', '.join(known)}")
     return str(fields.choice(name, *known))
-
-
-def _require_whole_model(metadata: Metadata, tensors: Collection[str], origin: str) -> None:
-    Fields(metadata, origin, "general.").choice("type", "model")
-    if Fields(metadata, origin, "split.").get("count", 1) not in (0, 1):
-        raise UnsupportedError(
-            f"{origin} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`."
-        )
-    if not tensors:
-        raise FormatError(f"{origin} has no tensors: it is at most a tokenizer, not a model.")
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

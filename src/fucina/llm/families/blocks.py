@@ -68,10 +68,8 @@ def project(
     widths = [heads.query * heads.size, heads.kv * heads.size, heads.kv * heads.size]
     if graph.has(f"{block}.attn_qkv"):
         return graph.linear_parts(x, f"{block}.attn_qkv", widths)
-    q, k = (
-        graph.linear(x, f"{block}.attn_q", widths[0]),
-        graph.linear(x, f"{block}.attn_k", widths[1]),
-    )
+    q = graph.linear(x, f"{block}.attn_q", widths[0])
+    k = graph.linear(x, f"{block}.attn_k", widths[1])
     return [q, k, graph.linear(x, f"{block}.attn_v", widths[2]) if own_values else k]
 
 
@@ -97,9 +95,8 @@ class RotaryAttention:
             q = graph.head_norm(q, f"{block}.attn_q_norm", heads.size, epsilon(settings))
             k = graph.head_norm(k, f"{block}.attn_k_norm", heads.size, epsilon(settings))
         positions = read_rope(graph, settings, heads.size, self.halves, self.partial)
-        if settings.pattern("attention.rope_pattern", len(blocks(settings)), self.rope_period)[
-            layer
-        ]:
+        turned = settings.pattern("attention.rope_pattern", len(blocks(settings)), self.rope_period)
+        if turned[layer]:
             q, k = graph.rotary(q, positions), graph.rotary(k, positions)
         scale = heads.size**-0.5
         if settings.get("attention.scale"):  # As for llama.cpp, zero stands for the usual.
@@ -135,10 +132,9 @@ def routed_experts(
     routed_by: Node | None = None,
 ) -> Node:
     count, used = settings.count("expert_count"), settings.count("expert_used_count")
-    widths = [
-        key for key in ("expert_feed_forward_length", "feed_forward_length") if settings.get(key)
-    ]
-    hidden = settings.count(widths[0] if widths else "feed_forward_length")
+    own, dense = "expert_feed_forward_length", "feed_forward_length"
+    settings.ignore(dense)
+    hidden = settings.count(own if settings.get(own) else dense)
     return graph.experts(x, block, count, used, hidden, function, routed_by)
 
 

@@ -27,6 +27,8 @@ HEAD_NORM_NAMES: dict[str, Target] = {
     "layers.N.self_attn.q_norm": "blk.N.attn_q_norm",
     "layers.N.self_attn.k_norm": "blk.N.attn_k_norm",
 }
+GATE_AND_UP: Target = {"blk.N.ffn_gate_exps": expert_half(0), "blk.N.ffn_up_exps": expert_half(1)}
+"""For a tensor that has each expert's gate above its up projection."""
 
 # Configs gather notes from every tool that touches them, so an unknown field is not always a
 # fault. It is one where its name speaks of a part of the model, and not of training or logging.
@@ -42,9 +44,8 @@ _BOOKKEEPING = re.compile(
 
 def expert_names(router: str, experts: str) -> dict[str, Target]:
     """Name the tensors of experts that were saved together, or that `stack_experts` has joined."""
-    halves = {"blk.N.ffn_gate_exps": expert_half(0), "blk.N.ffn_up_exps": expert_half(1)}
     apart = {f"{experts}.{part}_proj": f"blk.N.ffn_{part}_exps" for part in ("gate", "up", "down")}
-    return {router: "blk.N.ffn_gate_inp", **apart, f"{experts}.gate_up_proj": halves}
+    return {router: "blk.N.ffn_gate_inp", **apart, f"{experts}.gate_up_proj": GATE_AND_UP}
 
 
 def convert_decoder(
@@ -159,12 +160,7 @@ def tie_head(config: Fields, tensors: dict[str, Tensor], default: bool) -> dict[
 
 
 def refuse_foreign_code(config: Fields, family: Family) -> None:
-    """Refuse checkpoints whose tensors mean something else than their family would take them to."""
-    if config.get("quantization_config") or config.get("quantization"):
-        raise UnsupportedError(
-            f"{config.origin} has a 'quantization_config': its weights are already quantised by "
-            "another tool. Use the model's original checkpoint (F32, F16 or BF16), or a GGUF file."
-        )
+    """Code that a checkpoint brings may give its tensors another meaning than their family's."""
     code = config.section("auto_map").get("AutoModelForCausalLM")
     if code is not None and str(code).rpartition("--")[2] != family.own_code:  # After a hub id.
         raise UnsupportedError(

@@ -20,9 +20,8 @@ _PERIOD = 6
 def _usual_scale(settings: Fields) -> float:
     """GGUF has no key for the scale of attention. Its readers know the 27B model by its depth."""
     heads, width = blocks.attention_heads(settings), settings.count("embedding_length")
-    return float(
-        (width // heads.query if settings.get("block_count") == 62 else heads.size) ** -0.5
-    )
+    size = width // heads.query if settings.get("block_count") == 62 else heads.size
+    return float(size**-0.5)
 
 
 def _convert_rope(config: Fields, head_size: int) -> Converted:
@@ -72,9 +71,8 @@ def _logits(graph: GraphBuilder, settings: Fields) -> Node:
         q, k, v = blocks.project(graph, h, block, heads)
         q = gemma.turn(graph, settings, q, f"{block}.attn_q_norm", near if window else far)
         k = gemma.turn(graph, settings, k, f"{block}.attn_k_norm", near if window else far)
-        h = graph.linear(
-            graph.attention(q, k, v, heads, scale, window), f"{block}.attn_output", width
-        )
+        h = graph.attention(q, k, v, heads, scale, window)
+        h = graph.linear(h, f"{block}.attn_output", width)
         x = graph.add(x, blocks.norm(graph, settings, h, f"{block}.post_attention_norm"))
         h = blocks.norm(graph, settings, x, f"{block}.ffn_norm")
         h = blocks.gated_network(graph, h, f"{block}.ffn_{{}}", hidden, "gelu_tanh")

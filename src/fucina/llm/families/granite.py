@@ -5,19 +5,18 @@ from functools import partial
 from fucina.llm.compiler.builder import GraphBuilder
 from fucina.llm.compiler.graph import Node
 from fucina.llm.families import blocks
-from fucina.llm.families.config import GATED_NAMES, convert_decoder
+from fucina.llm.families.config import GATE_AND_UP, GATED_NAMES, convert_decoder
 from fucina.llm.families.family import Converted, Family, Tensors
 from fucina.llm.families.fields import Fields
-from fucina.llm.families.tensors import Target, expert_half
+from fucina.llm.families.tensors import Target
 
-_GATE_AND_UP = {"blk.N.ffn_gate_exps": expert_half(0), "blk.N.ffn_up_exps": expert_half(1)}
 _EXPERT_NAMES: dict[str, Target] = {
     "layers.N.block_sparse_moe.router.layer": "blk.N.ffn_gate_inp",
-    "layers.N.block_sparse_moe.input_linear": _GATE_AND_UP,
+    "layers.N.block_sparse_moe.input_linear": GATE_AND_UP,
     "layers.N.block_sparse_moe.output_linear": "blk.N.ffn_down_exps",
     # The same three, as transformers 5 names them.
     "layers.N.block_sparse_moe.router": "blk.N.ffn_gate_inp",
-    "layers.N.block_sparse_moe.experts.gate_up_proj": _GATE_AND_UP,
+    "layers.N.block_sparse_moe.experts.gate_up_proj": GATE_AND_UP,
     "layers.N.block_sparse_moe.experts.down_proj": "blk.N.ffn_down_exps",
 }
 

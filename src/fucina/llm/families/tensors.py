@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fucina.device.buffer import Array
 from fucina.errors import FormatError, UnsupportedError
+from fucina.llm.compiler.graph import unpaired
 from fucina.llm.formats import BF16, F16, F32, Format
 from fucina.llm.gguf import GgufFile
 
@@ -147,10 +148,7 @@ def transposed(tensor: Tensor) -> Tensor:
 
 def paired(head_size: int) -> Transform:
     """Make neighbours of the outputs that turn together: i and i + head_size / 2 of each head."""
-
-    def source_of(outputs: NDArray[np.intp]) -> NDArray[np.intp]:
-        head, within = outputs // head_size, outputs % head_size
-        return head * head_size + within // 2 + within % 2 * (head_size // 2)
+    source_of = partial(unpaired, head=head_size, turned=head_size)
 
     def transform(tensor: Tensor) -> Tensor:
         if len(tensor.shape) > 1:
@@ -248,11 +246,8 @@ def pick_rows(read: Callable[[int, int], Rows], wanted: NDArray[np.intp]) -> Row
     stretches = np.split(needed, np.flatnonzero(np.diff(needed) > _MAX_GAP) + 1)
     if len(stretches) == 1:
         rows = read(int(needed[0]), int(needed[-1] - needed[0]) + 1)
-        return (
-            rows
-            if len(rows) == len(wanted) and np.array_equal(needed, wanted)
-            else rows[wanted - needed[0]]
-        )
+        as_read = len(rows) == len(wanted) and np.array_equal(needed, wanted)
+        return rows if as_read else rows[wanted - needed[0]]
     parts = [pick_rows(read, stretch) for stretch in stretches]
     return np.concatenate(parts)[np.searchsorted(needed, wanted)]
 

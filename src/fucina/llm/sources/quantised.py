@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fucina.device.buffer import ceil_div
 from fucina.errors import FormatError, UnsupportedError
 from fucina.llm.families.tensors import Rows, Tensor
 from fucina.llm.formats import F32, MXFP4
@@ -39,6 +40,11 @@ def take_settings(config: Settings, origin: str) -> tuple[dict[str, Any], Settin
     if isinstance(text := plain.get("text_config"), dict):
         plain["text_config"] = {key: value for key, value in text.items() if key != _KEY}
         settings = settings or text.get(_KEY)
+    if not settings and config.get("quantization"):
+        raise UnsupportedError(
+            f"{origin} has a 'quantization': its weights are already quantised, as by MLX. Use the "
+            "model's original checkpoint, or a GGUF file."
+        )
     if not settings:
         return plain, {}
     if not isinstance(settings, dict) or not _is_known(settings):
@@ -101,21 +107,22 @@ def _block(settings: Settings) -> tuple[int, int] | None:
 def _scaled(weight: Tensor, scales: Tensor, block: tuple[int, int] | None, origin: str) -> Tensor:
     """A matrix, or each of a stack, has one scale, one for each row, or one for each block."""
     *outer, rows, columns = (1, *weight.shape)
-    matrices, count = math.prod(outer), math.prod(scales.shape)
+    matrices, scale_count = math.prod(outer), math.prod(scales.shape)
     misfit = FormatError(
         f"{origin}: the scales {scales.origin!r}, {scales.format} {list(scales.shape)}, do not fit "
         f"their weights, {list(weight.shape)}, in blocks of {list(block or (1, columns))}."
     )
-    if scales.format.name not in _TYPES or not count or 0 in weight.shape:
+    if scales.format.name not in _TYPES or not scale_count or 0 in weight.shape:
         raise misfit
-    if count == 1:
+    # The scales form a `grid` of matrices, rows and columns, and each covers a box of `sides`.
+    if scale_count == 1:
         grid, sides = (1, 1, 1), (matrices, rows, columns)
-    elif count == matrices:
+    elif scale_count == matrices:
         grid, sides = (matrices, 1, 1), (1, rows, columns)
     else:
         by_row = (*weight.shape[:-1], 1), weight.shape[:-1]
         height, width = (1, columns) if block is None or scales.shape in by_row else block
-        grid = (matrices, -(-rows // height), -(-columns // width))
+        grid = (matrices, ceil_div(rows, height), ceil_div(columns, width))
         sides = (1, height, min(width, columns))
         if scales.shape not in (*by_row, (*weight.shape[:-2], *grid[1:])):
             raise misfit
