@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
+import fucina
 from fucina.errors import CapacityError, InputError, StorageError
-from fucina.llm.artifact import compile_artifact, open_artifact, verify_artifact
+from fucina.llm.artifact import open_artifact, verify_artifact
 from fucina.llm.artifact.peek import peek
 from tests.llm.checkpoints import edit_json, edit_weights
 from tests.llm.ggufs import rewrite, weights
@@ -80,7 +81,7 @@ open_artifact(sys.argv[1])
 print([name for name in opened if name.endswith(".safetensors")], end=" ")
 print(sorted({"gguf", "huggingface_hub", "ml_dtypes", "safetensors"} & sys.modules.keys()))
 """
-    assert start(script, checkpoint).communicate()[0] == "[] []\n"
+    assert start(script, checkpoint).communicate(timeout=120)[0] == "[] []\n"
 
 
 def test_processes_that_start_together_share_one_artifact(checkpoint, home):
@@ -90,7 +91,7 @@ file = open_artifact(sys.argv[1], admit=lambda size: time.sleep(0.5))
 print(file.path, file.stamp, file.read_rows("output.weight", 0, 1).sum())
 """
     processes = [start(script, checkpoint) for _ in range(3)]
-    outputs = {process.communicate()[0] for process in processes}
+    outputs = {process.communicate(timeout=120)[0] for process in processes}
     assert [process.returncode for process in processes] == [0, 0, 0]
     assert len(outputs) == 1
     (artifact,) = home.rglob("*.gguf")
@@ -98,7 +99,7 @@ print(file.path, file.stamp, file.read_rows("output.weight", 0, 1).sum())
 
 
 def test_a_gguf_runs_as_it_is(checkpoint, output, home):
-    compile_artifact(checkpoint, output, "Q4_0")
+    fucina.compile(checkpoint, output, "Q4_0")
     undeclared = rewrite(output, output.with_name("bare.gguf"), {"general.file_type": None})
     for path in (output, undeclared):
         assert open_artifact(path).path == open_artifact(path, "q4_0").path == path

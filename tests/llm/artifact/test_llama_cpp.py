@@ -7,14 +7,13 @@ import pytest
 import torch
 import transformers
 
+import fucina
 from fucina.llm.artifact import (
-    compile_artifact,
     inspect_model,
     open_artifact,
     presets,
     verify_artifact,
 )
-from fucina.llm.evidence.interpreter import log_softmax
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import reference_logits, tiny_checkpoint, tiny_tokenizer
 from tests.llm.ggufs import stored_rows
@@ -31,9 +30,7 @@ def assert_agrees(path, model, tokenizer):
     engine = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
     assert engine.tokenize(TEXT.encode(), add_bos=False) == token_ids
     engine.eval(token_ids)
-    theirs = log_softmax(engine.scores[: len(token_ids)].astype(np.float64))
-    expected = log_softmax(reference_logits(model, token_ids).astype(np.float64))
-    assert (np.exp(expected) * (expected - theirs)).sum(-1).mean() < 1e-3
+    assert mean_kl(reference_logits(model, token_ids), engine.scores[: len(token_ids)]) < 1e-3
 
 
 def quantise(source, output, preset):
@@ -46,7 +43,7 @@ def quantise(source, output, preset):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "granitemoe"])
 def test_it_agrees_with_transformers_from_our_artifact(tmp_path, output, kind):
     model = tiny_checkpoint(kind, tmp_path)
-    assert_agrees(compile_artifact(tmp_path, output, "F16"), model, tiny_tokenizer())
+    assert_agrees(fucina.compile(tmp_path, output, "F16"), model, tiny_tokenizer())
 
 
 @pytest.mark.slow
@@ -63,14 +60,14 @@ def test_it_agrees_with_transformers_from_our_artifact(tmp_path, output, kind):
 def test_it_agrees_on_real_models(output, name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    assert_agrees(compile_artifact(name, output, "F16"), model, tokenizer)
+    assert_agrees(fucina.compile(name, output, "F16"), model, tokenizer)
 
 
 @pytest.mark.parametrize("preset", ["Q8_0", "Q4_0"])
 def test_its_quantiser_gives_our_bits(tmp_path, output, preset):
     tiny_checkpoint("granitemoe", tmp_path)
-    source = compile_artifact(tmp_path, tmp_path / "f32.gguf", "F32")
-    ours = read_gguf(compile_artifact(tmp_path, output, preset))
+    source = fucina.compile(tmp_path, tmp_path / "f32.gguf", "F32")
+    ours = read_gguf(fucina.compile(tmp_path, output, preset))
     theirs = read_gguf(quantise(source, tmp_path / "theirs.gguf", preset))
     for name in ours.tensors:
         assert np.array_equal(stored_rows(ours, name), stored_rows(theirs, name)), name
@@ -79,7 +76,7 @@ def test_its_quantiser_gives_our_bits(tmp_path, output, preset):
 @pytest.mark.parametrize("preset", ["Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"])
 def test_its_files_open_and_our_copied_record_is_not_held_against_them(tmp_path, output, preset):
     tiny_checkpoint("llama3", tmp_path, hidden_size=256)
-    quantise(compile_artifact(tmp_path, tmp_path / "f16.gguf", "F16"), output, preset)
+    quantise(fucina.compile(tmp_path, tmp_path / "f16.gguf", "F16"), output, preset)
     assert open_artifact(output, preset).path == output
     assert "another tool" in verify_artifact(output).summary
     assert not any(tensor.reason for tensor in inspect_model(output).tensors)
@@ -90,8 +87,8 @@ def test_its_files_open_and_our_copied_record_is_not_held_against_them(tmp_path,
 def test_it_runs_our_presets_which_are_no_larger_than_its_own(tmp_path, output, preset):
     """It makes Q2_K_S only with an importance matrix."""
     model = tiny_checkpoint("llama", tmp_path, hidden_size=256, num_hidden_layers=8)
-    source = compile_artifact(tmp_path, tmp_path / "f16.gguf", "F16")
-    files = compile_artifact(tmp_path, output, preset), quantise(source, tmp_path / "its", preset)
+    source = fucina.compile(tmp_path, tmp_path / "f16.gguf", "F16")
+    files = fucina.compile(tmp_path, output, preset), quantise(source, tmp_path / "its", preset)
     token_ids = tiny_tokenizer().encode(TEXT)
     divergences, sizes = [], []
     for path in files:

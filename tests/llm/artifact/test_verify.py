@@ -3,10 +3,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+import fucina
 from fucina.errors import FormatError, FucinaError, InputError, NumericalError, UnsupportedError
 from fucina.llm.artifact import (
     check_tensors,
-    compile_artifact,
     inspect_model,
     open_artifact,
     verify_artifact,
@@ -20,7 +20,7 @@ from tests.llm.ggufs import rewrite, without_fucina_keys
 
 @pytest.fixture
 def artifact(checkpoint, tmp_path):
-    return compile_artifact(checkpoint, tmp_path / "artifact.gguf")
+    return fucina.compile(checkpoint, tmp_path / "artifact.gguf")
 
 
 def flip(source, output, position):
@@ -80,7 +80,7 @@ def test_part_of_a_record_is_not_taken_for_none(artifact, output):
 
 def test_a_newer_artifact_is_refused_by_its_version(artifact, output):
     rewrite(artifact, output, {"fucina.artifact.version": 2, "llama.new_setting": 1})
-    compile_it = partial(compile_artifact, output=artifact)
+    compile_it = partial(fucina.compile, output=artifact)
     for use in (verify_artifact, open_artifact, compile_it, load_tokenizer, peek):
         with pytest.raises(UnsupportedError, match=r"version 2.* Upgrade"):
             use(output)

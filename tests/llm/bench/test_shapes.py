@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from fucina.llm.bench import shapes
-from fucina.llm.families import trace_graph
 from fucina.llm.families.shapes import SHAPES
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels import reference
@@ -16,7 +15,7 @@ from fucina.llm.runtime.memory import Limits
 @pytest.mark.parametrize(("name", "gigabytes"), [("1.7b", 1.05), ("8b", 4.91), ("30b-a3b", 18.55)])
 def test_q4_k_m_shapes_have_the_size_of_llama_cpps_files(name, gigabytes):
     shape = SHAPES[name]
-    graph = trace_graph(shape.metadata(), () if shape.tied else ("output.weight",))
+    graph = shape.graph()
     formats = shapes.choose_formats(graph, "Q4_K_M", shape)
     size = sum(formats[name].row_bytes(np.prod(dims)) for name, dims in graph.weights.items())
     assert size / 1e9 == pytest.approx(gigabytes, abs=0.005)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fucina.llm.artifact import compile_artifact
+import fucina
 from fucina.llm.evidence.interpreter import interpret, log_softmax
 from fucina.llm.formats import F32
 from fucina.llm.gguf import read_gguf
@@ -25,7 +25,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 12}
 
 
 def compiled(folder):
-    return compile_artifact(folder, folder / "model.gguf", "F32")
+    return fucina.compile(folder, folder / "model.gguf", "F32")
 
 
 def distance(path, model):

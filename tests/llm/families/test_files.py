@@ -11,7 +11,6 @@ import torch
 import transformers
 
 import fucina
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.formats import F32
 from fucina.llm.gguf import read_gguf
 from tests.llm.checkpoints import (
@@ -179,10 +178,10 @@ def test_joined_matrices_and_a_drafting_block_as_llama_cpp_writes_them(tmp_path)
 
 def test_keys_of_layers_that_share_another_layers_are_left_out(tmp_path):
     tiny_checkpoint("gemma4", tmp_path)
-    plain = compile_artifact(tmp_path, tmp_path / "plain.gguf")
+    plain = fucina.compile(tmp_path, tmp_path / "plain.gguf")
     idle = {"k_proj": torch.ones(64, 64), "v_proj": torch.ones(64, 64), "k_norm": torch.ones(32)}
     edit_weights(tmp_path, {f"model.layers.3.self_attn.{n}.weight": t for n, t in idle.items()})
-    assert contents(compile_artifact(tmp_path, tmp_path / "more.gguf")) == contents(plain)
+    assert contents(fucina.compile(tmp_path, tmp_path / "more.gguf")) == contents(plain)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fucina.llm.artifact import compile_artifact
+import fucina
 from tests.llm.checkpoints import (
     KINDS,
     VOCABULARY,
@@ -31,9 +31,7 @@ WITHIN_REACH = {
 
 def divergence(folder, kind, overrides):
     model = tiny_checkpoint(kind, folder, **overrides)
-    path = without_fucina_keys(
-        compile_artifact(folder, folder / "f.gguf", "F32"), folder / "b.gguf"
-    )
+    path = without_fucina_keys(fucina.compile(folder, folder / "f.gguf", "F32"), folder / "b.gguf")
     # With rounded keys and values, a near tie may go to another expert.
     exact = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
     engine = llama_cpp.Llama(

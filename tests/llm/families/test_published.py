@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
+import fucina
 from fucina.errors import CapacityError
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.families import Tensor, build_graph, convert_checkpoint
 from fucina.llm.formats import BF16, F16
@@ -112,7 +112,7 @@ def test_full_width_layers_agree_with_transformers(request, tmp_path, backend, n
     assert 1 < expected.std() < 3
 
     def run(quant):
-        artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", quant))
+        artifact = read_gguf(fucina.compile(tmp_path, tmp_path / "model.gguf", quant))
         engine = start_engine(artifact, device, Limits(512, quant))
         return log_probabilities(chunked_logits(engine, text, [64, 64, 1, 1, 2, 60, 7, 1]))
 

@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fucina
 from fucina.errors import FormatError, FucinaError, UnsupportedError
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.families import build_graph, convert_checkpoint
 from fucina.llm.formats import F32, Format
 from fucina.llm.gguf import TensorInfo, read_gguf
@@ -26,7 +26,7 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for kind in KINDS:
         tiny_checkpoint(kind, root / kind)
-        compile_artifact(root / kind, root / f"{kind}.gguf", "F32")
+        fucina.compile(root / kind, root / f"{kind}.gguf", "F32")
     return root
 
 

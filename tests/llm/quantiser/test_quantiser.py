@@ -8,6 +8,8 @@ from fucina.llm.artifact.rounding import decode
 from fucina.llm.formats import IQ4_NL, IQ4_XS, Q4_1, Q4_K, Q5_0, Q5_1, Q6_K
 from fucina.llm.kernels.blocks import split_blocks
 from fucina.llm.quantiser import SEARCHED, Guide, Quantiser, cases, reference
+from fucina.llm.quantiser.contracts import SPAN
+from fucina.llm.quantiser.kernels import lend
 from fucina.llm.quantiser.packing import join_blocks
 
 # The squared error of `normal(512)`, per thousand, that llama.cpp's own quantiser gives.
@@ -32,9 +34,9 @@ def rounded(device, values, format, guide=None):
 
 def with_feedback(quantiser, inputs):
     matrix = np.zeros((1, *inputs.shape[1:] * 2), np.float32)
-    spans = np.array([(0, 0, len(inputs))], cases.contracts.SPAN)
+    spans = np.array([(0, 0, len(inputs))], SPAN)
     factors = np.ones(len(inputs), np.float32)
-    quantiser.add_moments(matrix, cases.kernels.lend(inputs), factors, spans)
+    quantiser.add_moments(matrix, lend(inputs), factors, spans)
     order = np.arange(inputs.shape[1], dtype=np.int32)
     triangle = quantiser.factor(matrix[0], matrix[0].diagonal() * np.float32(1.01), order)
     return Guide(triangle.diagonal().copy(), order, triangle, probes=9)

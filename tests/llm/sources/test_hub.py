@@ -19,7 +19,6 @@ import fucina
 from fucina.cli.chat import chat_command
 from fucina.errors import CapacityError, FormatError, InputError, StorageError, UnsupportedError
 from fucina.llm.artifact import (
-    compile_artifact,
     inspect_model,
     open_artifact,
     preview_artifact,
@@ -129,7 +128,7 @@ def test_a_hub_id_gives_the_bytes_of_its_folder_and_a_warm_start_calls_no_hub(
     if sharded:
         (hub.folder / "model.safetensors").unlink()
         hub.model.save_pretrained(hub.folder, max_shard_size="200kB")
-    expected = compile_artifact(hub.folder, tmp_path / "local.gguf").read_bytes()
+    expected = fucina.compile(hub.folder, tmp_path / "local.gguf").read_bytes()
     assert open_artifact(MODEL).path.read_bytes() == expected
     assert weights_among(hub.downloaded) == {file.name for file in hub.folder.glob("*.safetensors")}
     hub.requests = 0
@@ -185,9 +184,9 @@ def test_too_little_memory_or_disk_is_refused_before_the_weights(hub, monkeypatc
 
 
 def test_offline_the_cache_serves_what_it_has(hub, tmp_path, monkeypatch):
-    online = compile_artifact(MODEL, tmp_path / "online.gguf")
+    online = fucina.compile(MODEL, tmp_path / "online.gguf")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert compile_artifact(MODEL, tmp_path / "offline.gguf").read_bytes() == online.read_bytes()
+    assert fucina.compile(MODEL, tmp_path / "offline.gguf").read_bytes() == online.read_bytes()
     with pytest.raises(StorageError, match="not in the hub's cache, and HF_HUB_OFFLINE is set"):
         open_artifact("smith/other")
 
@@ -222,7 +221,7 @@ def test_a_revision_has_its_own_files_and_artifact(hub, tmp_path):
 def ggufs(hub, tmp_path):
     """The repository holds a whole Q8_0 file, and a Q4_0 one in three parts."""
     whole, other = (
-        compile_artifact(hub.folder, tmp_path / f"tiny-{quant}.gguf", quant)
+        fucina.compile(hub.folder, tmp_path / f"tiny-{quant}.gguf", quant)
         for quant in ("Q8_0", "Q4_0")
     )
     shutil.rmtree(hub.folder)
@@ -235,7 +234,7 @@ def ggufs(hub, tmp_path):
 @pytest.mark.parametrize(("quant", "files"), [("Q8_0", 1), ("Q4_0", 3)])
 def test_a_quantisation_picks_its_files_once(hub, ggufs, tmp_path, quant, files):
     name = f"{MODEL}:{quant.lower()}"
-    copy = compile_artifact(name, tmp_path / "copy.gguf")
+    copy = fucina.compile(name, tmp_path / "copy.gguf")
     assert inspect_model(copy).tensors[0].format == inspect_model(ggufs[quant]).tensors[0].format
     assert len(hub.downloaded) == files
     hub.requests = 0

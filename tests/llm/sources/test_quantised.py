@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import fucina
 from fucina.errors import FormatError, UnsupportedError
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.evidence.interpreter import interpret
 from fucina.llm.gguf import read_gguf
 from fucina.llm.sources import Folder, open_source
@@ -68,7 +68,7 @@ def test_an_fp8_checkpoint_compiles_to_its_values(tmp_path, scheme):
     for folder in folders:
         tiny_checkpoint("qwen3moe", folder)
     quantise(folders[0], scheme, folders[1])
-    ours, plain = (read_gguf(compile_artifact(f, f / "out.gguf", "F32")) for f in folders)
+    ours, plain = (read_gguf(fucina.compile(f, f / "out.gguf", "F32")) for f in folders)
     assert ours.tensors.keys() == plain.tensors.keys()
     for name in plain.tensors:
         assert np.array_equal(weights(ours, name), weights(plain, name))
@@ -132,11 +132,11 @@ def test_mxfp4_experts_pass_into_the_artifact_unchanged(tmp_path):
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
     edit_json(tmp_path / "config.json", quantization_config=settings, initial_context_length=4096)
 
-    exact = read_gguf(compile_artifact(tmp_path, tmp_path / "exact.gguf", "F32"))
+    exact = read_gguf(fucina.compile(tmp_path, tmp_path / "exact.gguf", "F32"))
     logits = interpret(exact, [5, 6, 7, 8])
     np.testing.assert_allclose(logits, reference_logits(model, [5, 6, 7, 8]), atol=1e-3)
     for quant in (None, "Q4_K_M"):
-        file = read_gguf(compile_artifact(tmp_path, tmp_path / "packed.gguf", quant))
+        file = read_gguf(fucina.compile(tmp_path, tmp_path / "packed.gguf", quant))
         kept = [name for name, tensor in file.tensors.items() if tensor.format.name == "MXFP4"]
         assert kept == [name for name in file.tensors if name.endswith("_exps.weight")] != []
         assert all(np.array_equal(weights(file, name), weights(exact, name)) for name in kept)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import fucina
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
-from fucina.llm.artifact import compile_artifact, inspect_model
+from fucina.llm.artifact import inspect_model
 from fucina.llm.sources import (
     Folder,
     GgufPath,
@@ -153,7 +154,7 @@ def test_faults_among_shards(tmp_path):
 
 
 def test_a_tokenizer_needs_no_weights(folder, tmp_path):
-    artifact = compile_artifact(folder, tmp_path / "model.gguf")
+    artifact = fucina.compile(folder, tmp_path / "model.gguf")
     (folder / "model.safetensors").unlink()
     text = "The smith<|im_end|> heats 猫"
     for source in (folder, artifact):

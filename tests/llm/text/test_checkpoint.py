@@ -8,6 +8,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from fucina.errors import FormatError, InputError, UnsupportedError
+from fucina.llm.gguf import encode_header
 from fucina.llm.sources import load_tokenizer
 from fucina.llm.text import Tokenizer, keys, splitting, tokenizer_metadata
 from fucina.llm.text.keys import TokenType
@@ -54,7 +55,7 @@ def test_sentencepiece_keys(mistral, load_case):
 
 
 def test_the_same_files_give_the_same_metadata(case):
-    np.testing.assert_equal(tokenizer_metadata(case.folder), case.metadata)
+    assert encode_header(tokenizer_metadata(case.folder), {}) == encode_header(case.metadata, {})
 
 
 def test_every_declared_id_stops(llama3):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fucina.llm.artifact import compile_artifact
+import fucina
 from fucina.llm.gguf import read_gguf
 from fucina.llm.text import Tokenizer
 from tests.llm.checkpoints import tiny_checkpoint
@@ -34,7 +34,7 @@ def test_llama_cpp_gives_our_ids_from_our_artifact(case, tmp_path):
     (folder / "chat_template.jinja").unlink()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(case.folder / name, folder / name)
-    path = compile_artifact(folder, tmp_path / "model.gguf", "F16")
+    path = fucina.compile(folder, tmp_path / "model.gguf", "F16")
     metadata = read_gguf(path).metadata
     peer = peer_of(path)
     embedded, plain = map(Tokenizer, (metadata, plain_gguf(metadata)))

@@ -44,14 +44,13 @@ def test_a_possible_stop_is_held_back_and_no_more(llama3):
     stream = TextStream(llama3.embedded, ["END"])
     sent = pushes(stream, letters(llama3.embedded, "aENxEENDz"))
     assert sent == ["a", "", "", "ENx", "", "E", "", "", "", ""]
-    assert stream.stopped
     assert stream.stop_string == "END"
 
 
 def test_finish_sends_what_never_became_a_stop(llama3):
     stream = TextStream(llama3.embedded, "END")
     assert pushes(stream, letters(llama3.embedded, "aEN")) == ["a", "", "", "EN"]
-    assert not stream.stopped
+    assert stream.stop_string is None
 
 
 @settings(max_examples=300)
@@ -68,7 +67,7 @@ def test_the_cut_does_not_depend_on_the_tokens(llama3, chunks, stops):
     for ids in (llama3.embedded.encode(text), letters(llama3.embedded, text)):
         stream = TextStream(llama3.embedded, stops)
         assert "".join(pushes(stream, ids)) == expected
-        assert stream.stopped == bool(ends)
+        assert (stream.stop_string is not None) == bool(ends)
 
 
 @pytest.mark.parametrize("stop", [[""], "", [1], None, ["a"] * 65, ["a" * 1025]])

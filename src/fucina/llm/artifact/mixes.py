@@ -47,8 +47,11 @@ class Mix:
 
     def format_of(self, name: str, layers: int, sharing: int) -> Format:
         match = re.fullmatch(r"blk\.([0-9]+)\.(\w+?)(_exps|_shexp)?\.weight", name)
-        for role, format, where in self.promotions if match else ():
-            if match and match[2] == role and where(Place(int(match[1]), layers, sharing)):
+        if match is None:
+            return self.bulk
+        place = Place(int(match[1]), layers, sharing)
+        for role, format, where in self.promotions:
+            if match[2] == role and where(place):
                 return format
         return self.bulk
 

@@ -12,7 +12,7 @@ from fucina.llm.quantiser import SEARCHED
 Rules = str | Iterable[str] | Mapping[str, str]
 _TYPES = {format.name: format for format in (F32, F16, BF16, *SEARCHED)}
 _LONGEST_PATTERN = 256
-_HEAD, _EMBEDDINGS = ("output.weight", "output"), "token_embd.weight"
+_HEAD, _EMBEDDINGS = "output.weight", "token_embd.weight"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Rule:
 
         Those that hold it between dots come first, so that `blk.1` leaves `blk.10` alone.
         """
-        if self.pattern in _HEAD and _HEAD[0] not in names and _EMBEDDINGS in names:
+        tied = _HEAD not in names and _EMBEDDINGS in names
+        if tied and self.pattern in (_HEAD, "output"):
             return [_EMBEDDINGS]
         for form in (".{}.", ".{}.weight.", "*.{}.*", "*{}*"):
             pattern = form.format(self.pattern)
@@ -39,10 +40,12 @@ class Rule:
 
 
 def parse_rules(rules: Rules | None) -> tuple[Rule, ...]:
+    if rules is None:
+        return ()
     if isinstance(rules, Mapping):
         rules = [f"{pattern}={name}" for pattern, name in rules.items()]
-    if rules is None or isinstance(rules, str) or not isinstance(rules, Iterable):
-        return () if rules is None else (_parse(rules),)
+    if isinstance(rules, str) or not isinstance(rules, Iterable):
+        return (_parse(rules),)
     return tuple(map(_parse, rules))
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from fucina.device.buffer import Array
 from fucina.device.cpu import CpuDevice
 from fucina.errors import StorageError
@@ -19,11 +21,11 @@ from fucina.llm.formats import Format
 from fucina.llm.gguf import TensorInfo
 from fucina.llm.pipeline import in_order
 from fucina.llm.quantiser import Guide, Quantiser, guide_by_squares
+from fucina.llm.quantiser.contracts import STRIP
 from fucina.llm.sources import Source
 
 _CHUNK_WEIGHTS = 2**18  # Rounding a chunk takes about 5 MB.
 _SEARCH_WEIGHTS = 2**20  # So does a search, which needs no arrays in between.
-_STRIP_ROWS = 32
 _MAX_THREADS = 16
 _HASH_BYTES = 2**20
 
@@ -38,13 +40,12 @@ class Knowledge:
     """Tensors that are in their final formats already."""
 
 
-def chunks(
-    tensor: Tensor, rows: range | None = None, weights: int = _CHUNK_WEIGHTS
-) -> Iterator[Rows]:
+def chunks(tensor: Tensor, rows: range | None = None, weights: int | None = None) -> Iterator[Rows]:
     """Yield a tensor's stored rows, or a range of them, about so many `weights` at a time."""
     rows = range(tensor.rows) if rows is None else rows
-    step = max(1, weights // tensor.shape[-1])
-    step -= step % _STRIP_ROWS if step > _STRIP_ROWS else 0
+    step = max(1, (weights or _CHUNK_WEIGHTS) // tensor.shape[-1])
+    if step > STRIP:  # The quantiser takes rows in strips of so many.
+        step -= step % STRIP
     stride = max(step, tensor.grain)
     for first in rows[::stride]:
         read = tensor.read(first, min(stride, rows.stop - first))
@@ -76,17 +77,20 @@ def converted(
 
     def jobs(target: TensorInfo) -> Iterator[Callable[[], Rows]]:
         tensor, label = source.tensors[target.name], label_of(source, target.name)
-        formats, squares = (tensor.format, target.format), known.squares.get(target.name)
-        guided = squares is not None and target.format.quantised
+        stored, wanted = tensor.format, target.format
+        squares = known.squares.get(target.name)
+        guided = squares is not None and wanted.quantised
         if target.name in known.rounded:
-            yield from (rows.view for rows in chunks(known.rounded[target.name]))
-        elif tensor.format == target.format or (rounding.has_reference(formats[1]) and not guided):
-            yield from (partial(rounding.convert, rows, *formats, label) for rows in chunks(tensor))
+            for rows in chunks(known.rounded[target.name]):
+                yield partial(np.asarray, rows)  # Nothing is left to do.
+        elif stored == wanted or (rounding.has_reference(wanted) and not guided):
+            for rows in chunks(tensor):
+                yield partial(rounding.convert, rows, stored, wanted, label)
         else:
             for expert, span in enumerate(matrices(tensor)):
                 guide = guide_by_squares(None if squares is None else squares[expert])
                 for rows in chunks(tensor, span, _SEARCH_WEIGHTS):
-                    yield partial(search, rows, *formats, guide, label)
+                    yield partial(search, rows, stored, wanted, guide, label)
 
     with ExitStack() as devices, ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
         every_job = (job for target in targets for job in jobs(target))

@@ -5,10 +5,11 @@ import numpy as np
 from fucina.device import Buffer, Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
+from fucina.llm.artifact.mixes import MIXES
 from fucina.llm.compiler.graph import Graph, Matrix
 from fucina.llm.compiler.stages import DeltaStage
 from fucina.llm.families.shapes import Shape
-from fucina.llm.formats import F32, FORMATS, MXFP4, Q4_K, Q5_K, Q6_K, Q8_0, Format
+from fucina.llm.formats import F32, FORMATS, MXFP4, Q8_0, Format
 from fucina.llm.kernels import backend_for
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.kernels.blocks import CODINGS
@@ -17,7 +18,7 @@ from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.placement import Placement
 
-_MIXTURES = {"Q4_K_M": Q4_K, "Q5_K_M": Q5_K, "MXFP4_MOE": Q8_0}
+_MIXTURES = ("Q4_K_M", "Q5_K_M", "MXFP4_MOE")
 
 # Random attention adds much the same mean to every token. At full strength that soon outweighs what
 # tells tokens apart, and they all choose the same few experts.
@@ -55,32 +56,28 @@ def random_engine(
 
 
 def choose_formats(graph: Graph, quant: str, shape: Shape) -> dict[str, Format]:
-    return {
-        name: F32
-        if name in graph.vectors or "ffn_gate_inp" in name
-        else _format_of(name, quant, shape)
-        for name in graph.weights
-    }
+    exact = graph.vectors | {name for name in graph.weights if "ffn_gate_inp" in name}
+    return {n: F32 if n in exact else _format_of(n, quant, shape) for n in graph.weights}
 
 
 def _format_of(tensor: str, quant: str, shape: Shape) -> Format:
-    """A `_M` mixture has Q6_K for the head, and for V and down in half of the layers."""
+    """Of its preset, a `_M` mixture takes the formats for the head, for V and for down."""
     if quant in FORMATS:
         return FORMATS[quant]
     if quant not in _MIXTURES:
         raise InputError(f"A shape can be {', '.join([*FORMATS, *_MIXTURES])}; not {quant!r}.")
     if quant == "MXFP4_MOE":
         return MXFP4 if "_exps." in tensor else Q8_0
+    mix = MIXES[quant]
     if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
-        return Q6_K
+        return mix.head
     if ".attn_v." in tensor or ".ffn_down" in tensor:
-        layer, eighth = int(tensor.split(".")[1]), shape.layers // 8
-        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
-            return Q6_K
-    return _MIXTURES[quant]
+        return mix.format_of(tensor, shape.layers, shape.heads[0] // shape.heads[1])
+    return mix.bulk
 
 
 def random_weights(placement: Placement) -> Buffer:
+    """Each matrix is one packed pattern of rows, in which the device flips the free bits."""
     backend, device = placement.backend, placement.backend.device
     weights = device.allocate((placement.size,), np.uint8)
     patterns: dict[tuple[Format, int], tuple[Buffer, Buffer]] = {}
@@ -93,11 +90,9 @@ def random_weights(placement: Placement) -> Buffer:
             value = _DECAY_RATE if weight in rates else 0 if ".bias" in weight.tensor else gain
             device.write(placement.vector(weights, weight), np.full(weight.size, value, np.float32))
             continue
-        key = weight_format, _ = placement.formats[weight.tensor], weight.columns
-        if key not in patterns:
-            low, high = (
-                backend.pack(weight_format, rows).view(np.uint32) for rows in _bounds(*key)
-            )
+        format = placement.formats[weight.tensor]
+        if (key := (format, weight.columns)) not in patterns:
+            low, high = (backend.pack(format, rows).view(np.uint32) for rows in _bounds(*key))
             patterns[key] = device.upload(low), device.upload(low ^ high)
         out = weights.view((len(span) // 4,), np.uint32, span.start)
         launches += backend.lower(Randomise(*patterns[key], seed, out), device.allocate)

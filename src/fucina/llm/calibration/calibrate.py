@@ -53,7 +53,7 @@ def calibrate(bench: Workbench, blueprint: Blueprint, texts: Texts, folder: Path
                 rounded[name] = _round_to_file(bench, name, formats[name], guides, path)
                 missed = [i for i, guide in enumerate(guides.get(name, ())) if guide is None]
                 unreached[name] = record.report_unreached(name, missed, len(guides.get(name, ())))
-            del guides
+            del guides  # Or the next part's moments would need room beside these.
 
     keys: dict[str, Any] = {record.UNREACHED: np.array(list(unreached.values()), np.uint32)}
     if texts.held_out.size:
@@ -82,9 +82,10 @@ def _read_rows(path: Path, row_bytes: int, first: int, count: int) -> Array:
 
 
 def _compare(bench: Workbench, model: Runner, reference: Runner, texts: Array) -> Tally:
+    """Take the texts through both runners, a part at a time, and score them at the head."""
     runners, tally = (model, reference), Tally()
     pairs = [(batch, batch) for batch in batches(texts)]
-    first, end = first_scored(texts.shape[1]), texts.shape[1] - 1
+    scored = slice(first_scored(texts.shape[1]), texts.shape[1] - 1)
     with progress("Scoring", len(bench.parts)) as advance:
         for part in bench.parts:
             for runner in runners:
@@ -93,13 +94,11 @@ def _compare(bench: Workbench, model: Runner, reference: Runner, texts: Array) -
                 pairs = [(model.run(ours), reference.run(theirs)) for ours, theirs in pairs]
             advance(1)
     for ours, theirs in pairs:
-        following = ours.tokens[:, first + 1 :].ravel()
-        scored = slice(first, end)
-        for logits in zip(
-            model.logits(ours, scored), reference.logits(theirs, scored), strict=True
-        ):
-            tally.add(following[: len(logits[0])], *logits)
-            following = following[len(logits[0]) :]
+        following = ours.tokens[:, scored.start + 1 :].ravel()
+        both = model.logits(ours, scored), reference.logits(theirs, scored)
+        for logits, expected in zip(*both, strict=True):
+            tally.add(following[: len(logits)], logits, expected)
+            following = following[len(logits) :]
     return tally
 
 

@@ -54,7 +54,7 @@ class Collector:
         for launch in runner.launches:
             route = launch if "shares" in launch.buffers else route
             matrices = _matrices(launch, runner)
-            names = {matrix.tensor for matrix in matrices} & wanted - self.moments.keys()
+            names = {matrix.tensor for matrix in matrices} & (wanted - self.moments.keys())
             if not names:
                 pending.append(launch)
                 continue
@@ -116,7 +116,7 @@ class Collector:
 
 def _matrices(launch: Launch, runner: Runner) -> list[Matrix]:
     """Return the matrices that a launch multiplies its input by."""
-    if "FLOAT_INPUT" not in launch.kernel.constants:
+    if "FLOAT_INPUT" not in launch.kernel.constants:  # Only products have that switch.
         return []
     offsets = {b.offset for b in launch.buffers.values() if b.memory is runner.weights.memory}
     return [

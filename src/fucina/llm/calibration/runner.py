@@ -86,8 +86,12 @@ class Runner:
     def run(self, batch: Batch, replay: Callable[[], None] | None = None) -> Batch:
         """Return the batch after the part. `replay` runs `launches` in some other way."""
         self._write(batch)
-        for _ in self._output_steps(batch, slice(None)) if self.part is self._head else range(1):
-            (replay or self._program.replay)()
+        replay = replay or self._program.replay
+        if self.part is self._head:
+            for _ in self._output_steps(batch, slice(None)):
+                replay()
+        else:
+            replay()
         values = {
             value: batch.values[value] if value in batch.values else self._read(value, batch)
             for value in self.part.live
@@ -108,9 +112,11 @@ class Runner:
             self.device.write(self.weights.view(packed.shape, packed.dtype, offset), packed)
 
     def _read_vector(self, vector: Vector) -> Array:
-        return pack_piece(self._tensors, self.placement, next(pieces(self.placement, [vector])))[1]
+        (piece,) = pieces(self.placement, [vector])
+        return pack_piece(self._tensors, self.placement, piece)[1]
 
     def _output_steps(self, batch: Batch, positions: slice) -> Iterator[int]:
+        """Ask the step for some positions' logits, a few at a time, and yield how many they are."""
         rows = np.arange(batch.tokens.size).reshape(batch.tokens.shape)[:, positions].ravel()
         for start in range(0, len(rows), _OUTPUTS):
             taken = rows[start : start + _OUTPUTS]

@@ -45,11 +45,13 @@ def measure_costs(bench: Workbench, texts: Texts, options: Mapping[str, Sequence
     runner, head = bench.fast_runner(options), bench.parts[-1]
     sample, clean = batches(texts.sample), Batch(texts.probes)
     probed = [[name for name in part.matrices if name in options] for part in bench.parts]
+    # Each part runs the sample, its own probes and those of all parts before it.
     steps = int(np.cumsum([len(names) for names in probed]).sum()) + len(sample) * len(probed)
     probes: list[_Probe] = []
     costs: dict[str, Counter[Format]] = {name: Counter() for name in options}
 
     def charge(name: str, errors: Mapping[Format, float], batch: Batch) -> None:
+        """At the head, add to a tensor's costs. Tied embeddings are charged at both ends."""
         pairs = zip(expected, runner.logits(batch), strict=True)
         divergences = np.concatenate([a.divergences(Predictions(logits)) for a, logits in pairs])
         divergence = max(float(divergences.mean()), 1e-9)
@@ -84,8 +86,7 @@ def _trial_rounding(
     bench: Workbench, name: str, guides: Guides, formats: Sequence[Format]
 ) -> tuple[Tensor, dict[Format, float]]:
     """Return a tensor in Q4_0's values but Q8_0's blocks, and each format's error beside that."""
-    stored, pieces = bench.source.tensors[name], []
-    tried = []
+    stored, pieces, tried = bench.source.tensors[name], [], []
     for values, guide in bench.guided_rows(name, Q4_0, guides):
         rounded = bench.quantiser.quantise(values, Q4_0, replace(guide, trials=1, probes=0))
         codes = rounded.fields.codes + np.uint8(CODINGS["Q8_0"].zero - CODINGS["Q4_0"].zero)
@@ -94,7 +95,8 @@ def _trial_rounding(
         tried.append((values[rows].copy(), guide, float(rounded.losses[rows].sum())))
 
     errors = dict.fromkeys(formats, 0.0)
-    for values, guide, loss in (tried := tried[:: max(1, len(tried) // _TRIED_PIECES)]):
+    tried = tried[:: max(1, len(tried) // _TRIED_PIECES)]
+    for values, guide, loss in tried:
         for format in formats:
             if format != stored.format and loss > 0:
                 own = float(bench.quantiser.quantise(values, format, guide).losses.sum())
@@ -114,7 +116,7 @@ def _amplified(name: str, errors: Mapping[Format, float], clean: Batch, changed:
         for node, change in changes.items()
         if not isinstance(node, QkvStage)
     ]
-    gain = _DISTURBANCE / max(*sizes, _DISTURBANCE / _MOST_GAIN, 0)
+    gain = _DISTURBANCE / max([*sizes, _DISTURBANCE / _MOST_GAIN])
     values = {node: clean.values[node] + gain * change for node, change in changes.items()}
     scaled = {format: error / gain**2 for format, error in errors.items()}
     return _Probe(name, scaled, Batch(clean.tokens, {**clean.values, **values}))

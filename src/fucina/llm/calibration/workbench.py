@@ -17,11 +17,15 @@ from fucina.llm.quantiser import Guide, Quantiser, guide_by_squares
 from fucina.llm.sources import Source
 
 Guides = Mapping[str, list[Guide | None]]
+"""By tensor, a guide for each of its matrices, or None where no token reached that."""
+
 _CHUNK_WEIGHTS = 2**22
 _ROWS_PER_THREAD = 64
 
 
 class Workbench:
+    """`squares`, from an importance matrix, guide whatever no text has reached."""
+
     def __init__(self, source: Source, squares: Mapping[str, Array], device: CpuDevice) -> None:
         self.source, self._squares, self._device = source, squares, device
         self.parts = split_model(fuse(source.graph))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -78,8 +77,10 @@ class Tally:
 
 def flattened(figures: Mapping[str, Figure]) -> dict[str, float]:
     """Return each figure under its name, and its error under `NAME_error`."""
-    pairs = (((name, f.value), (f"{name}_error", f.error)) for name, f in figures.items())
-    return dict(chain.from_iterable(pairs))
+    flat: dict[str, float] = {}
+    for name, figure in figures.items():
+        flat |= {name: figure.value, f"{name}_error": figure.error}
+    return flat
 
 
 def _mean(values: Array) -> Figure:

@@ -5,7 +5,7 @@ import numpy as np
 from fucina.device import Contract, Tolerance, reads, record_type, scratch, updates, writes
 
 STRIP = 32
-"""Sizes of square matrices are multiples of this."""
+"""The rows that a thread quantises together. Square matrices' sizes are multiples of it too."""
 
 SPAN = record_type("Span", matrix=np.int32, first=np.int32, count=np.int32)
 

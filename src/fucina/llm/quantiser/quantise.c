@@ -1,5 +1,4 @@
-// Chooses the scales and codes of a matrix. A task is a strip of rows, and each lane is one of
-// them.
+// Chooses the scales and codes of a matrix. A task is a strip of rows, and each lane is a row.
 //
 // With FEEDBACK, `triangle` is the factor RᵀDR of the inputs' second moments (see factor.c). A
 // row's loss is then the sum over columns k of D[k] * (error[k] + sum over j > k of R[k][j] *

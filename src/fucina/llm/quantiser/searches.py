@@ -83,7 +83,7 @@ def _pairs(format: Format, count: int) -> Array:
             *((lowest - a, highest + b) for a, b in product(shifts, shifts)),
         ]
     else:
-        step = 22 if coding.levels else 1
+        step = 22 if coding.levels else 1  # A table's levels lie about so far apart at its ends.
         inward = 1.2 if coding.bits < 5 else 2.5
         near = np.linspace(-inward, 0.8, count * 3 // 4) * step
         far = np.linspace(-0.6, 0.6, count // 4) * step

@@ -99,9 +99,7 @@ def _library_errors(origin: str) -> Iterator[None]:
         yield
     except (FucinaError, KeyboardInterrupt, SystemExit, MemoryError):
         raise
-    except (
-        BaseException
-    ) as error:  # The library raises bare Exception, and a panic is not even that.
+    except BaseException as error:  # The library raises bare Exception, and a panic is not one.
         raise FormatError(
             f"{origin} is damaged: {str(error)[:200]!r}. Download or convert the model again."
         ) from error
@@ -189,7 +187,7 @@ def _merges_from_scores(scores: dict[str, float]) -> list[tuple[str, str]]:
         for cut in range(1, len(text))
         if text[:cut] in scores and text[cut:] in scores
     ]
-    return [(text[:-back], text[-back:]) for _, back, text in sorted(ranked)]
+    return [(text[:-minus_cut], text[-minus_cut:]) for _, minus_cut, text in sorted(ranked)]
 
 
 def _framing(metadata: Metadata, adds_bos: bool) -> processors.PostProcessor:

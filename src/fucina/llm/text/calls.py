@@ -101,7 +101,7 @@ class CallReader:
         self._form, self._tools = form, {tool.name: tool for tool in tools}
         self._held = ""
         self._opening: str | None = None
-        """What began the call that is being read."""
+        """What began the call that is being read: nothing, for Llama's bare JSON."""
         self._searched = 0
         self._may_be_bare = form is LLAMA3  # Llama also answers with the call's JSON alone.
         self._after_call = False
@@ -111,9 +111,10 @@ class CallReader:
         if self._may_be_bare and (head := self._held.lstrip()):
             self._may_be_bare, self._opening = False, "" if head[0] == "{" else None
         events: list[Event] = []
-        while self._read_text(events) if self._opening is None else self._read_call(events):
-            pass
-        return events
+        while True:
+            read = self._read_text if self._opening is None else self._read_call
+            if not read(events):
+                return events
 
     def finish(self) -> list[Event]:
         held, self._held = self._held, ""
@@ -126,6 +127,7 @@ class CallReader:
         return [Text(held)] if held else []
 
     def _read_text(self, events: list[Event]) -> bool:
+        """Give the text that is certain, and tell whether a call has opened after it."""
         if self._after_call:
             self._held = self._held.lstrip()
             self._after_call = not self._held
@@ -137,6 +139,7 @@ class CallReader:
         return bool(marker)
 
     def _read_call(self, events: list[Event]) -> bool:
+        """Give the open call if it is whole, and tell whether it was."""
         closing = self._form.closing
         # An argument may hold the closing tag, so the call ends at the first that completes it.
         while closing and (end := self._held.find(closing, self._searched)) >= 0:

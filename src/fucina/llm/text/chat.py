@@ -63,7 +63,7 @@ class ChatFormat:
                 if calls := message.pop("tool_calls", None):
                     written = write_calls(form, _calls_of(calls, index))
                     message["content"] = message.get("content", "") + written
-        end = self.guard[::-1]
+        end = self.guard[::-1]  # A mark that no text holds either.
         if continued:
             last = variables["messages"][-1]
             last["content"] = last.get("content", "") + end

@@ -244,7 +244,9 @@ def _declared_ids(configs: Configs, name: str, size: int) -> list[int]:
     ids = []
     for path, config in configs:
         value = config.get(f"{name}_id") if isinstance(config, dict) else None
-        for index in value if isinstance(value, list) else [] if value is None else [value]:
+        if value is None:
+            continue
+        for index in value if isinstance(value, list) else [value]:
             if type(index) is not int:
                 raise FormatError(
                     f"{name}_id in {path} holds {reprlib.repr(index)}. "

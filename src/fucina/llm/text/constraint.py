@@ -49,6 +49,8 @@ class Vocabulary:
 
 
 class _Tokens(SimpleNamespace):
+    """What `TokenizerWrapper` takes: the attributes of a tokenizer, which it also calls."""
+
     def __call__(self, text: bytes) -> list[int]:
         return list(self.encode(text.decode()))
 

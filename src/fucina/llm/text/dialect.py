@@ -43,6 +43,8 @@ _ASKED = {"role": "user", "content": "Call it."}
 
 
 class Dialect:
+    """It learns what a template can take by rendering small conversations with it."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._chat = tokenizer, tokenizer._chat
         source = self._chat.template + self._chat.tool_template

@@ -32,10 +32,6 @@ class TextStream:
         self.stop_string: str | None = None
         """The stop string that ended the reply, if one did."""
 
-    @property
-    def stopped(self) -> bool:
-        return self.stop_string is not None
-
     def push(self, token_id: int) -> str:
         """Take the next id, and return the text that can now be sent, which may be none."""
         if self.stop_string is not None:
