@@ -192,8 +192,8 @@ class FuseAttention:
         keeper = self._keepers.get(node.inputs[1:])
         match q, k, v:
             case ProductStage(bare=True, norm=g.Norm() as norm) as query, _, _ if keeper:
-                parts = norm, query.linear, None, None, keeper.cache
-                qkv = QkvStage(node.width, query.inputs, *parts, query_norm, key_norm=query_norm)
+                own = norm, query.linear, None, None, keeper.cache
+                qkv = QkvStage(node.width, query.inputs, *own, query_norm, key_norm=query_norm)
                 qkv = self._turned(qkv, rope)
                 qkv = replace(qkv, inputs=(*qkv.inputs, keeper))
             case (
