@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fucina
 from fucina.errors import FormatError, FucinaError, UnsupportedError
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.families import build_graph, convert_checkpoint
 from fucina.llm.formats import F32, Format
 from fucina.llm.gguf import TensorInfo, read_gguf
@@ -26,7 +26,7 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for kind in KINDS:
         tiny_checkpoint(kind, root / kind)
-        compile_artifact(root / kind, root / f"{kind}.gguf", "F32")
+        fucina.compile(root / kind, root / f"{kind}.gguf", "F32")
     return root
 
 
@@ -51,7 +51,6 @@ def graph_from_config(folder, changes):
         ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
         ("mistral", {"layer_types": ["full_attention"] * 2}, "'layer_types'"),
         ("llama", {"sliding_window": 8}, "'sliding_window'"),
-        ("llama", {"quantization_config": {"bits": 4}}, "already quantised"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "code of its own"),
         ("gpt2", {"activation_function": "gelu"}, "'gelu'.*supports 'gelu_new'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "'scale_attn_by_inverse_layer_idx'"),
@@ -177,7 +176,6 @@ def test_no_tensor_is_lost_or_missed_unnoticed(models, kind):
     [
         ("llama", {"general.architecture": "bert"}, "'bert'.*supports .*'llama'"),
         ("llama", {"general.type": "adapter"}, "'adapter'"),
-        ("llama", {"split.count": 3}, "split GGUF"),
         ("llama", {"llama.rope.scaling.type": "ntk"}, "'llama.rope.scaling.type' is 'ntk'"),
         ("llama", {"llama.rope.dimension_count": 8}, "'llama.rope.dimension_count' is 8"),
         ("llama", {"llama.final_logit_softcapping": 30.0}, "'llama.final_logit_softcapping'"),

@@ -19,13 +19,13 @@ import fucina
 from fucina.cli.chat import chat_command
 from fucina.errors import CapacityError, FormatError, InputError, StorageError, UnsupportedError
 from fucina.llm.artifact import (
-    compile_artifact,
     inspect_model,
     open_artifact,
     preview_artifact,
     verify_artifact,
 )
 from fucina.llm.gguf import reader
+from fucina.llm.quality.evaluate import Protocol, evaluate
 from fucina.llm.runtime.loading import LoadSettings
 from fucina.llm.server.catalogue import catalogue
 from fucina.llm.sources import at_revision, hub_gguf, load_tokenizer
@@ -123,18 +123,21 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_hub_id_gives_the_bytes_of_its_folder_and_a_warm_start_calls_no_hub(
-    hub, tmp_path, sharded
+    hub, cpu, tmp_path, sharded
 ):
     if sharded:
         (hub.folder / "model.safetensors").unlink()
         hub.model.save_pretrained(hub.folder, max_shard_size="200kB")
-    expected = compile_artifact(hub.folder, tmp_path / "local.gguf").read_bytes()
+    expected = fucina.compile(hub.folder, tmp_path / "local.gguf").read_bytes()
     assert open_artifact(MODEL).path.read_bytes() == expected
     assert weights_among(hub.downloaded) == {file.name for file in hub.folder.glob("*.safetensors")}
     hub.requests = 0
     assert open_artifact(MODEL).path.read_bytes() == expected
     served = catalogue([MODEL, str(tmp_path / "local.gguf")], LoadSettings("cpu"), None).served
     assert served[MODEL].context == 256
+    (tmp_path / "text.txt").write_text("Too short.")
+    with pytest.raises(InputError, match="fewer than one chunk"):
+        evaluate(MODEL, tmp_path / "text.txt", cpu, Protocol())
     assert hub.requests == 0
 
 
@@ -161,7 +164,8 @@ def test_what_cannot_chat_or_take_text_is_known_before_its_weights(hub, caplog):
     shutil.copytree(hub.folder, hub.older, ignore=shutil.ignore_patterns("tokenizer.json"))
     with pytest.raises(UnsupportedError, match="has no tokenizer"):
         chat_command(MODEL, revision="v1")
-    assert "will take token ids only" in caplog.text
+    preview_artifact(f"{MODEL}@v1")
+    assert caplog.text.count("will take token ids only") == 1
     assert not weights_among(hub.downloaded)
 
 
@@ -180,9 +184,9 @@ def test_too_little_memory_or_disk_is_refused_before_the_weights(hub, monkeypatc
 
 
 def test_offline_the_cache_serves_what_it_has(hub, tmp_path, monkeypatch):
-    online = compile_artifact(MODEL, tmp_path / "online.gguf")
+    online = fucina.compile(MODEL, tmp_path / "online.gguf")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert compile_artifact(MODEL, tmp_path / "offline.gguf").read_bytes() == online.read_bytes()
+    assert fucina.compile(MODEL, tmp_path / "offline.gguf").read_bytes() == online.read_bytes()
     with pytest.raises(StorageError, match="not in the hub's cache, and HF_HUB_OFFLINE is set"):
         open_artifact("smith/other")
 
@@ -217,7 +221,7 @@ def test_a_revision_has_its_own_files_and_artifact(hub, tmp_path):
 def ggufs(hub, tmp_path):
     """The repository holds a whole Q8_0 file, and a Q4_0 one in three parts."""
     whole, other = (
-        compile_artifact(hub.folder, tmp_path / f"tiny-{quant}.gguf", quant)
+        fucina.compile(hub.folder, tmp_path / f"tiny-{quant}.gguf", quant)
         for quant in ("Q8_0", "Q4_0")
     )
     shutil.rmtree(hub.folder)
@@ -230,7 +234,7 @@ def ggufs(hub, tmp_path):
 @pytest.mark.parametrize(("quant", "files"), [("Q8_0", 1), ("Q4_0", 3)])
 def test_a_quantisation_picks_its_files_once(hub, ggufs, tmp_path, quant, files):
     name = f"{MODEL}:{quant.lower()}"
-    copy = compile_artifact(name, tmp_path / "copy.gguf")
+    copy = fucina.compile(name, tmp_path / "copy.gguf")
     assert inspect_model(copy).tensors[0].format == inspect_model(ggufs[quant]).tensors[0].format
     assert len(hub.downloaded) == files
     hub.requests = 0
@@ -239,7 +243,7 @@ def test_a_quantisation_picks_its_files_once(hub, ggufs, tmp_path, quant, files)
     assert hub.requests == 0
 
 
-def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, monkeypatch):
+def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, tmp_path, monkeypatch):
     def refuse(blueprint):
         raise CapacityError(f"too little memory for {blueprint.quant}")
 
@@ -254,6 +258,13 @@ def test_a_gguf_on_the_hub_is_judged_by_its_header(hub, ggufs, monkeypatch):
     rewrite(ggufs["Q8_0"], hub.folder / "odd.Q6_K.gguf", {"general.architecture": "mamba"})
     with pytest.raises(UnsupportedError, match="mamba"):
         open_artifact(f"{MODEL}:Q6_K")
+    rewrite(ggufs["Q8_0"], hub.folder / "new.Q3_K.gguf", {"fucina.artifact.version": 2})
+    with pytest.raises(UnsupportedError, match="version 2"):
+        open_artifact(f"{MODEL}:Q3_K")
+    with pytest.raises(StorageError, match="Could not read the text file"):
+        fucina.compile(f"{MODEL}:Q8_0", tmp_path / "out.gguf", calibrate=tmp_path / "typo.txt")
+    with pytest.raises(InputError, match="is a folder"):
+        fucina.compile(f"{MODEL}:Q8_0", tmp_path)
     words = {"tokenizer.ggml.pre": "runes"}
     rewrite(ggufs["Q8_0"], hub.folder / "odd.Q5_K.gguf", words, keep=lambda k: "fucina" not in k)
     with pytest.raises(UnsupportedError, match="pre-tokenizer 'runes'"):
