@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -90,6 +91,8 @@ def test_unfit_notes_are_ignored_with_a_warning(tmp_path, caplog):
     path, notes = tmp_path / "a.ply", tmp_path / "a.ply.fucina.json"
     save(path, SPLATS, Bearings.of_points(SPLATS.means))
     text = notes.read_text()
+    keys = "version splats antialiased up centre eye field_of_view rotation translation"
+    assert " ".join(json.loads(text)) == keys
     notes.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     np.testing.assert_array_equal(load_with_bearings(path)[1].up, UP)
     for unfit in (

@@ -13,6 +13,7 @@ from fucina.cli.splat import app
 from fucina.errors import InputError
 from fucina.splat import demo, load
 from fucina.splat.formats import save
+from fucina.splat.formats.ply import write_ply
 from fucina.splat.kernels import reference
 from fucina.splat.tracer import write_scene
 from fucina.splat.viewer import stage
@@ -63,7 +64,7 @@ def test_eval_scores_the_pictures_that_render_writes(
     [
         (("--split", "val"), "It has: train, test"),
         (("--background", "green"), "white or black"),
-        (("--max-resolution", 0), "positive"),
+        (("--max-resolution", 0), "whole number from 1"),
     ],
 )
 def test_bad_options_are_explained(trained, small_scene, options, message):
@@ -98,6 +99,17 @@ def test_an_upright_export_stands_on_its_floor_and_still_fits_its_scene(
         assert psnr(export, small_scene) == pytest.approx(psnr(trained, small_scene), abs=0.3)
     invoke("convert", trained, tmp_path / "later.ply", "--upright")
     np.testing.assert_allclose(load(tmp_path / "later.ply").means, load(tmp_path).means, atol=1e-6)
+
+
+def test_a_splat_that_is_not_finite_spoils_no_score(trained, small_scene, tmp_path, caplog):
+    splats = load(trained)
+    save(tmp_path / "sound.ply", splats.select(slice(20, None)))
+    splats.sh[:20, 0] = np.inf
+    with (tmp_path / "spoilt.ply").open("wb") as file:
+        write_ply(file, splats)
+    assert psnr(tmp_path / "spoilt.ply", small_scene) == psnr(tmp_path / "sound.ply", small_scene)
+    assert "Left out 20 splats" in caplog.text
+    assert len(load(tmp_path / "spoilt.ply")) == len(splats)
 
 
 def test_exports_are_checked_before_training(small_scene, tmp_path):
@@ -187,7 +199,10 @@ def test_depth_comes_beside_each_view(trained, small_scene, tmp_path):
 
 def test_the_demo_saves_truth_beside_result(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "write_scene", lambda folder: write_scene(folder, 32, (12, 3)))
-    report = json.loads(invoke("demo", "-o", tmp_path, "--steps", 200, "--json"))
+    (tmp_path / "demo.png").write_text("mine")
+    with pytest.raises(InputError, match=r"demo\.png exists"):
+        invoke("demo", "-o", tmp_path)
+    report = json.loads(invoke("demo", "-o", tmp_path, "--steps", 200, "--overwrite", "--json"))
     truth, result = np.hsplit(np.asarray(Image.open(report["picture"])) / 255, 2)
     assert 0 < np.abs(truth - result).mean() < 0.4 * np.abs(truth - 1).mean()
 

@@ -21,7 +21,7 @@ from fucina.splat.evidence.rig import make_camera, make_table
 from fucina.splat.formats import save
 from fucina.splat.kernels import layout, reference
 from fucina.splat.renderer import Renderer
-from fucina.splat.training.checkpoint import require_views, save_checkpoint
+from fucina.splat.training.checkpoint import Source, require_views, save_checkpoint
 from fucina.splat.training.trainer import Trainer
 
 DEFAULTS = Choices(JOB.stages("cpu"))
@@ -175,13 +175,13 @@ def test_a_workload_starts_from_a_checkpoint_a_ply_or_their_folder(
     assert open_workload(small_scene, cpu, tmp_path).subject.settings["step"] == 24_020
 
     checkpoint = tmp_path / "checkpoint.npz"
-    save_checkpoint(checkpoint, snapshot, {"views": require_views(checkpoint, {}, scene)})
+    save_checkpoint(checkpoint, snapshot, require_views(checkpoint, Source(), scene))
     late = open_workload(small_scene, cpu, tmp_path, max_resolution=20)
     assert (late.subject.settings["step"], late.subject.settings["pixels"]) == (499, "20 × 20")
     assert set(late.subject.digests) == {"photographs", "checkpoint"}
     assert overall(late.judge(DEFAULTS, DEFAULTS, Risk.SAME_BITS, 600)) == "passed"
 
-    save_checkpoint(checkpoint, snapshot, {"views": "another scene's"})
+    save_checkpoint(checkpoint, snapshot, Source(views="another scene's"))
     with pytest.raises(InputError, match="other views"):
         open_workload(small_scene, cpu, checkpoint)
     Image.new("RGB", (1, 1)).save(checkpoint, "png")
@@ -193,7 +193,7 @@ def test_a_workload_starts_from_a_checkpoint_a_ply_or_their_folder(
 def test_a_gpus_variants_pass_their_gates_together(
     request, backend, workload, small_scene, tmp_path
 ):
-    save_checkpoint(tmp_path / "run.npz", workload.situation.snapshot, {})
+    save_checkpoint(tmp_path / "run.npz", workload.situation.snapshot, Source())
     on_gpu = open_workload(small_scene, request.getfixturevalue(backend), tmp_path / "run.npz")
     a = Choices(JOB.stages("cuda"))
     for flags in (

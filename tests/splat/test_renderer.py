@@ -80,6 +80,7 @@ def test_a_renderer_makes_room_for_more_pairs(device):
         ({"sh": np.zeros((50, 5, 3))}, "sh must have the shape"),
         ({"means": "far"}, "means must be an array of numbers"),
         ({"opacities": np.where(np.arange(50) == 7, np.nan, 0)}, "Splat 7 holds NaN"),
+        ({"antialias": "no"}, "antialias must be True or False"),
         ({"width": 0}, "sides must be whole numbers"),
         ({"height": 10**9}, "from 1 to 16,384"),
         ({"width": 2.5}, "sides must be whole numbers"),

@@ -158,7 +158,7 @@ def test_a_port_that_is_taken_gives_way_to_a_later_one_if_there_is_any(monkeypat
         server = PrivateServer("", port)
         server.stop()
         assert server.get_port() > port
-        monkeypatch.setattr("fucina.splat.viewer.server._LAST_PORT", port)
+        monkeypatch.setattr("fucina.splat.viewer.server.LAST_PORT", port)
         with pytest.raises(InputError, match=f"No port from {port} on is free"):
             PrivateServer("", port)
 

@@ -18,7 +18,7 @@ from fucina.evidence.profile import profile
 from fucina.evidence.variants import Choices, Edit
 from fucina.splat import kernels
 from fucina.splat.evidence import JOB, open_workload, raster_cases, step_cases
-from fucina.splat.training.checkpoint import save_checkpoint
+from fucina.splat.training.checkpoint import Source, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
 
@@ -61,7 +61,7 @@ def checkpoint(cpu, scene, tmp_path_factory):
     views, path = scene.views("train"), tmp_path_factory.mktemp("run") / "checkpoint.npz"
     trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(78, 400)))
     trainer.advance(76)
-    save_checkpoint(path, trainer.snapshot(), {})
+    save_checkpoint(path, trainer.snapshot(), Source())
     return path
 
 

@@ -3,6 +3,6 @@
 from fucina.splat.formats import load
 from fucina.splat.renderer import Frame, rasterize
 from fucina.splat.splats import Splats
-from fucina.splat.training.run import train
+from fucina.splat.training.run import TrainingResult, train
 
-__all__ = ["Frame", "Splats", "load", "rasterize", "train"]
+__all__ = ["Frame", "Splats", "TrainingResult", "load", "rasterize", "train"]

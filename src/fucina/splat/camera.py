@@ -8,7 +8,7 @@ import numpy as np
 
 from fucina.device.buffer import Array
 from fucina.errors import InputError
-from fucina.splat.splats import as_floats
+from fucina.splat.arguments import as_floats
 
 MAX_SIDE = 16384
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fucina.device import open_device
 from fucina.splat.evaluation import Scores, evaluate, over_background, premultiply, render_views
-from fucina.splat.formats import load
+from fucina.splat.formats import load, require_free
 from fucina.splat.scenes import load_scene
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.tracer import write_scene
@@ -19,19 +19,13 @@ def run_demo(
     folder: Path, steps: int, overwrite: bool, device: str, threads: int | None
 ) -> tuple[Path, Scores]:
     """Return the picture of truth beside result, and the scores on unseen views."""
-    settings = Settings(steps)
-    check_output(folder, resume=False, overwrite=overwrite)
+    steps = Settings(steps).steps  # Refuses a bad count before the scene is traced.
     scene, picture = folder / "demo-scene", folder / "demo.png"
+    check_output(folder, resume=False, overwrite=overwrite)
+    require_free(picture, overwrite)
     with open_device(device, threads) as opened:
         write_scene(scene)
-        train(
-            scene,
-            folder,
-            steps=settings.steps,
-            overwrite=True,
-            device=opened.backend,
-            threads=threads,
-        )
+        train(scene, folder, steps=steps, overwrite=True, device=opened.backend, threads=threads)
         splats, views = load(folder), load_scene(scene).views("test")
         shown = views[len(views) // 3]
         truth = premultiply(read_pixels(shown, shown.camera.width, shown.camera.height))

@@ -10,13 +10,14 @@ from fucina.device import Buffer, Device, Program, open_device
 from fucina.device.buffer import Array, ceil_div
 from fucina.errors import InputError
 from fucina.evidence.variants import Choices
+from fucina.splat.arguments import as_floats, as_switch
 from fucina.splat.camera import Camera
 from fucina.splat.kernels import layout
 from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
 from fucina.splat.kernels.work import record
-from fucina.splat.splats import Splats, as_floats
+from fucina.splat.splats import Splats
 
 _PAIRS_PER_SPLAT = 8
 
@@ -96,7 +97,7 @@ class Renderer:
 
 
 class Frame:
-    """One picture of some splats."""
+    """A picture that `rasterize` drew. It holds its splats on the device until it is freed."""
 
     image: Array
     """float32 [height, width, 4]: premultiplied RGB, and alpha."""
@@ -107,7 +108,11 @@ class Frame:
         self.image = self._renderer.render(camera)
 
     def backward(self, grad_image: ArrayLike) -> dict[str, Array]:
-        """Return the gradients of `sum(image * grad_image)`, by the five parameters' names."""
+        """Return the gradients of `sum(image * grad_image)`. It may be called again and again.
+
+        They are by the raw `means`, `scales`, `quats`, `opacities` and `sh`, under those keys and
+        in those arrays' shapes, as float32.
+        """
         gradient = as_floats("grad_image", grad_image)
         if gradient.shape != self.image.shape:
             raise InputError(
@@ -137,12 +142,17 @@ def rasterize(
 ) -> Frame:
     """Draw splats, given as the raw values of a `.ply`: see `Splats` for their shapes.
 
-    `world_to_camera` is [4, 4], with x right, y down and z forward; `intrinsics` is [3, 3].
-    `antialias` applies Mip-Splatting's 2D filter, for splats that were trained with it.
+    `world_to_camera` is [4, 4], with x right, y down and z forward. `intrinsics` is
+    [[fx, 0, cx], [0, fy, cy], [0, 0, 1]], for a picture of `width` by `height` pixels whose first
+    has its centre at (0.5, 0.5). `antialias` applies Mip-Splatting's 2D filter, for splats that
+    are `antialiased`.
+
+    `device` is `auto`, `cpu`, `cuda`, `webgpu` or `metal`, and stays open for later calls.
+    `threads` is how many the CPU uses: by default, one for each usable core.
     """
     given = {"means": means, "scales": scales, "quats": quats, "opacities": opacities, "sh": sh}
     arrays = {name: as_floats(name, values) for name, values in given.items()}
-    splats = Splats(**arrays, antialiased=antialias)
+    splats = Splats(**arrays, antialiased=as_switch("antialias", antialias))
     if not (finite := splats.finite()).all():
         raise InputError(f"Splat {finite.argmin()} holds NaN or infinity.")
     camera = Camera.from_matrices(world_to_camera, intrinsics, width, height)

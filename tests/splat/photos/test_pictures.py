@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFilter
 
 from fucina.errors import FormatError, InputError
-from fucina.splat.photos import find_capture
+from fucina.splat.photos.capture import find_capture
 from fucina.splat.photos.pairing import choose_pairs
 from fucina.splat.photos.stills import write_upright
 from fucina.splat.photos.video import write_sharpest

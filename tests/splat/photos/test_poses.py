@@ -1,6 +1,8 @@
+import json
 import logging
 import shutil
 import sys
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -50,6 +52,12 @@ def test_photographs_alone_get_poses_that_are_kept(flask, tmp_path, caplog):
         path.unlink()
     with pytest.raises(InputError, match="poses of other pictures"):
         train(tmp_path, tmp_path / "out", **QUICK)
+    label = tmp_path / "out" / "scene" / "capture.json"
+    stored = json.loads(label.read_text())
+    assert stored == {"version": 1, "digest": ANY, "max_resolution": 640, "frames": None}
+    label.write_text(json.dumps(stored | {"version": 2}))
+    with pytest.raises(InputError, match="poses from a later release"):
+        train(tmp_path, tmp_path / "out", **QUICK)
 
 
 def test_so_does_a_video(flask, tmp_path):
@@ -71,8 +79,11 @@ def test_pictures_of_nothing_get_advice_and_leave_nothing_behind(blank):
     assert not list((blank / "out").iterdir())
 
 
-def test_a_folder_of_the_users_is_never_replaced(blank):
+@pytest.mark.parametrize("label", [None, "[]", '{"version": 1, "app": "a scanner"}'])
+def test_a_folder_of_the_users_is_never_replaced(blank, label):
     (blank / "out" / "scene").mkdir(parents=True)
+    if label:
+        (blank / "out" / "scene" / "capture.json").write_text(label)
     with pytest.raises(InputError, match="is in the way"):
         train(blank, blank / "out", overwrite=True, **QUICK)
 

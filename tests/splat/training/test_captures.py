@@ -13,7 +13,7 @@ from fucina.splat.scenes import Points
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training import targets
 from fucina.splat.training import trainer as trainers
-from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.checkpoint import Source, load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.targets import TargetPool
 from fucina.splat.training.trainer import Snapshot, Trainer
@@ -99,7 +99,7 @@ def test_with_every_option_a_resumed_cramped_run_equals_an_unbroken_one(cpu, smu
     first.advance(7)
     first._record(100)
     first.advance(30)
-    save_checkpoint(tmp_path / "run.npz", first.snapshot(), {})
+    save_checkpoint(tmp_path / "run.npz", first.snapshot(), Source())
     pool = TargetPool(cpu, smudged, resident=False, nbytes=8 * 5 * 40 * 48)
     second = Trainer(cpu, smudged, load_checkpoint(tmp_path / "run.npz")[0], targets=pool)
     second.advance(10**9)

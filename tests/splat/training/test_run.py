@@ -2,6 +2,8 @@ import errno
 import json
 import shutil
 import signal
+from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +11,13 @@ import pytest
 
 from fucina.errors import CapacityError, FormatError, InputError, StorageError, UnsupportedError
 from fucina.splat import load, train
+from fucina.splat.kernels.layout import EXPOSURE
 from fucina.splat.tracer import write_scene
 from fucina.splat.training import run
+from fucina.splat.training.checkpoint import Source, load_checkpoint, save_checkpoint
 from fucina.splat.training.model import Model
-from fucina.splat.training.trainer import Trainer
+from fucina.splat.training.recipe import Settings
+from fucina.splat.training.trainer import Snapshot, Trainer
 
 SHORT = {"steps": 60, "max_splats": 400, "seed": 5, "device": "cpu", "threads": 1}
 
@@ -68,7 +73,7 @@ def test_a_run_resumed_after_a_signal_writes_the_same_file(
 
 
 def test_a_checkpoint_is_not_lost_or_misused(small_scene, stopped, tmp_path_factory):
-    with pytest.raises(InputError, match="--resume continues"):
+    with pytest.raises(InputError, match="--resume` continues"):
         train(small_scene, stopped, **SHORT)
     with pytest.raises(InputError, match="steps 60, not 70"):
         train(small_scene, stopped, resume=True, steps=70)
@@ -91,6 +96,61 @@ def test_a_damaged_or_newer_checkpoint_is_refused(small_scene, stopped):
         train(small_scene, stopped, resume=True)
 
 
+def test_no_flipped_bit_changes_what_a_checkpoint_holds(scene, tmp_path):
+    """The archive's directory has no checksum, and a flip there can hide a whole array."""
+    views, path = scene.views("train"), tmp_path / "checkpoint.npz"
+    exposures = np.ones(len(views), EXPOSURE)
+    start = Snapshot.at_start(views, scene.points, Settings(9, max_splats=2, exposure=True))
+    save_checkpoint(path, replace(start, step=1, exposures=exposures), Source())
+    whole = path.read_bytes()
+    for place in range(whole.index(b"PK\1\2"), len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with suppress(FormatError, StorageError):
+            assert load_checkpoint(path)[0].exposures.tobytes() == exposures.tobytes()
+
+
+def test_a_checkpoint_has_the_fields_of_version_2(stopped):
+    """They are fields of dataclasses, so renaming one would orphan every stored checkpoint."""
+    with np.load(stopped / "checkpoint.npz") as archive:
+        header = json.loads(archive["header"].item())
+        columns = {name: archive[name].shape[1] for name in archive if name != "header"}
+    assert columns == {"parameters": 59, "moments": 71, "statistics": 2}
+    assert " ".join(header) == "version source settings recipe scene_size step"
+    assert " ".join(header["source"]) == "max_resolution hold_out frames views"
+    assert " ".join(header["settings"]) == "steps max_splats seed exposure antialias"
+    assert " ".join(header["recipe"]) == (
+        "random_splats start_opacity ssim_weight alpha_weight mean_rate last_mean_rate scale_rate "
+        "quat_rate opacity_rate colour_rate harmonics_rate exposure_rates haste cooldown noise "
+        "coarse_phases least_side refinements refine_interval refine_until grow_until grow_score "
+        "grow_share largest_extent opacity_decay ramp pixels_per_splat budget_range"
+    )
+
+
+def test_numpys_scalars_get_into_a_checkpoint(small_scene, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    numbers = {"steps": np.int32(3), "frames": np.int64(9), "max_resolution": np.int64(20)}
+    switches = {"hold_out": np.True_, "antialias": np.False_}
+    assert train(small_scene, tmp_path, device="cpu", **numbers, **switches).steps == 3
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"steps": True},
+        {"frames": -3},
+        {"port": "80"},
+        {"hold_out": "no"},
+        {"overwrite": "no"},
+        {"export": [3]},
+        {"variants": None},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_named_before_any_work(tmp_path, bad):
+    with pytest.raises(InputError, match=f"{next(iter(bad))} must be"):
+        train(tmp_path / "no scene", tmp_path, **bad)
+
+
 def test_a_checkpoint_of_version_1_goes_on_as_it_would_have(small_scene, finished, stopped):
     path = stopped / "checkpoint.npz"
     with np.load(path) as archive:
@@ -100,7 +160,7 @@ def test_a_checkpoint_of_version_1_goes_on_as_it_would_have(small_scene, finishe
     header["settings"] = {
         name: header["settings"][name] for name in ("steps", "max_splats", "seed")
     }
-    del header["recipe"]["exposure_rates"]
+    del header["recipe"]["exposure_rates"], header["source"]["frames"]
     np.savez(path, header=json.dumps(header), **arrays)
     resumed = train(small_scene, stopped, resume=True, device="cpu")
     assert resumed.path.read_bytes() == finished.path.read_bytes()

@@ -10,7 +10,7 @@ from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.kernels.variants import stages
 from fucina.splat.scenes.images import read_pixels, write_png
-from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.checkpoint import Source, load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.targets import TargetPool
 from fucina.splat.training.trainer import Snapshot, Trainer
@@ -67,7 +67,7 @@ def test_backends_track_the_cpu_through_an_overflow_and_a_refinement(request, ba
 def test_a_resumed_run_equals_an_unbroken_one(cpu, scene, unbroken, tmp_path, stop):
     trainer = start(cpu, scene)
     trainer.advance(stop)
-    save_checkpoint(tmp_path / "run.npz", trainer.snapshot(), {})
+    save_checkpoint(tmp_path / "run.npz", trainer.snapshot(), Source())
     snapshot, _ = load_checkpoint(tmp_path / "run.npz")
     assert_same_bits(finish(Trainer(cpu, scene.views("train"), snapshot)), unbroken)
 

@@ -41,8 +41,8 @@ def warmed_up(device: Device, scene: Scene) -> Snapshot:
 def from_ply(device: Device, views: Sequence[View], path: Path) -> Snapshot:
     """Take finished splats as those of a late step. A few steps give the optimiser a state."""
     splats = load_for_scene(path)
-    if not len(splats) or not splats.finite().all():
-        raise InputError(f"{path} has no splats to train, or some that are not finite.")
+    if not len(splats):
+        raise InputError(f"{path} has no splats to train.")
     size = scene_size(splats.means, [view.camera for view in views])
     settings = Settings(max_splats=len(splats), antialias=splats.antialiased)
     snapshot = Snapshot(settings, Recipe(), size, _PLY_STEP, Tables.untrained(splats))

@@ -41,10 +41,10 @@ def open_workload(
         snapshot = from_ply(device, views, checkpoint) if checkpoint else warmed_up(device, loaded)
     else:
         snapshot, source = load_checkpoint(checkpoint)
-        loaded = load_scene(scene, source.get("max_resolution"), bool(source.get("hold_out")))
+        loaded = load_scene(scene, source.max_resolution, source.hold_out)
         require_views(checkpoint, source, loaded)
         if max_resolution is not None:
-            loaded = load_scene(scene, max_resolution, bool(source.get("hold_out")))
+            loaded = load_scene(scene, max_resolution, source.hold_out)
     digests = {"photographs": digest_files(view.path for view in loaded.views("train"))}
     if checkpoint is not None:
         digests["checkpoint"] = digest_files([checkpoint])

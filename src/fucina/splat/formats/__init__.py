@@ -68,32 +68,23 @@ def format_of(path: Path) -> Format:
 def load(path: str | os.PathLike[str]) -> Splats:
     """Read a `.ply`, `.compressed.ply`, `.splat`, `.spz` or `.sog`, or a folder that `train` wrote.
 
-    Whatever the format, the values come in the axes and conventions of a `.ply`.
+    Whatever the format, the values come in the axes and conventions of a `.ply`. `antialiased` is
+    set if the file says so, or the notes that `train` leaves beside it.
     """
-    return load_with_bearings(Path(path))[0]
+    return _read(Path(path))[0]
 
 
 def load_with_bearings(
     path: Path, up: str | None = None, antialias: bool = False
 ) -> tuple[Splats, Bearings | None]:
-    """There are bearings if training left its notes beside the file, or `up` names an axis.
+    """Read the splats that are finite: one that is not would spoil every tile that it reaches.
 
+    There are bearings if training left its notes beside the file, or `up` names an axis.
     `antialias` says that the splats were trained with it, whether or not their file does.
     """
     axis = None if up is None else parse_axis(up)
-    file = path / RESULT_NAME if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
-    if file.suffix.lower() == ".ksplat":
-        raise UnsupportedError(f"{file} is a .ksplat file. Convert it to .ply first.")
-    read = FORMATS.get(file.suffix[1:].lower(), FORMATS["ply"]).read
-    try:
-        with np.errstate(over="ignore", invalid="ignore"):
-            splats = read(file)
-    except OSError as error:
-        raise StorageError(f"Could not read {file}: {error.strerror}.") from error
-    noted = notes.read_notes(_notes_path(file), splats)
-    bearings = noted.bearings if noted else None
-    if antialias or (noted and noted.antialiased):
-        splats = replace(splats, antialiased=True)
+    splats, bearings = _read(path)
+    splats = replace(_finite(splats), antialiased=splats.antialiased or antialias)
     if axis is not None:
         motion = bearings.motion if bearings else np.eye(4)
         bearings = replace(Bearings.of_points(splats.means, axis), motion=motion)
@@ -111,10 +102,7 @@ def save(path: Path, splats: Splats, bearings: Bearings | None = None) -> int:
 
     Notes go beside it if there are bearings, or if the format would forget anti-aliasing.
     """
-    chosen = format_of(path)
-    if not (finite := splats.finite()).all():
-        log.warning("Left out %d splats that hold NaN or infinity.", (~finite).sum())
-        splats = splats.select(finite)
+    chosen, splats = format_of(path), _finite(splats)
     with atomic_write(path) as file:
         chosen.write(file, splats)
     if bearings or (splats.antialiased and not chosen.records_antialiasing):
@@ -128,6 +116,28 @@ def require_free(path: Path, overwrite: bool) -> None:
     """Refuse to lose a file unasked."""
     if os.path.lexists(path) and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or use --overwrite.")
+
+
+def _read(path: Path) -> tuple[Splats, Bearings | None]:
+    file = path / RESULT_NAME if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+    if file.suffix.lower() == ".ksplat":
+        raise UnsupportedError(f"{file} is a .ksplat file. Convert it to .ply first.")
+    read = FORMATS.get(file.suffix[1:].lower(), FORMATS["ply"]).read
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            splats = read(file)
+    except OSError as error:
+        raise StorageError(f"Could not read {file}: {error.strerror}.") from error
+    if (noted := notes.read_notes(_notes_path(file), splats)) is None:
+        return splats, None
+    return replace(splats, antialiased=splats.antialiased or noted.antialiased), noted.bearings
+
+
+def _finite(splats: Splats) -> Splats:
+    if (finite := splats.finite()).all():
+        return splats
+    log.warning("Left out %d splats that hold NaN or infinity.", (~finite).sum())
+    return splats.select(finite)
 
 
 def _notes_path(path: Path) -> Path:

@@ -94,5 +94,5 @@ def read_compressed_ply(path: Path, data: PlyData) -> Splats:
         packing.from_smallest_three(quats[:, 0], others),
         packing.logits_of(rgba[:, 3] / 255),
         np.concatenate([(colours[:, None] - 0.5) / SH_0, rest], axis=1, dtype=np.float32),
-        ply.is_antialiased(data),
+        antialiased=ply.is_antialiased(data),
     )

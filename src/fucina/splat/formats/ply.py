@@ -66,7 +66,7 @@ def read_ply(path: Path, ply: PlyData) -> Splats:
         columns(path, vertices, _numbered("rot", 4)),
         np.nan_to_num(logits, nan=np.nan, posinf=40, neginf=-40),
         np.concatenate([colours[:, None], read_rest(path, vertices)], axis=1),
-        is_antialiased(ply),
+        antialiased=is_antialiased(ply),
     )
 
 

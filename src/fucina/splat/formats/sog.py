@@ -230,5 +230,5 @@ def _decode(path: Path, archive: zipfile.ZipFile, meta: _Meta) -> Splats:
         quats,
         packing.logits_of(alphas),
         np.concatenate(sh, axis=1),
-        meta.model == "antialiased",
+        antialiased=meta.model == "antialiased",
     )

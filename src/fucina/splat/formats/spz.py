@@ -203,5 +203,5 @@ def _decode(header: _Header, columns: list[bytes]) -> Splats:
         np.roll(packing.from_smallest_three(largest, others), 1, axis=1),
         packing.logits_of(alphas[:, 0] / 255),
         np.concatenate([constant, higher], axis=1, dtype=np.float32),
-        bool(header.flags & _IS_ANTIALIASED),
+        antialiased=bool(header.flags & _IS_ANTIALIASED),
     )

@@ -1,72 +1,23 @@
 """From a folder of photographs, or a video, to a posed scene that is kept for later runs."""
 
-import hashlib
 import json
 import os
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fucina.errors import FormatError, InputError, StorageError
+from fucina.errors import InputError, StorageError
 from fucina.extras import needing
 from fucina.progress import log
-from fucina.splat.scenes import is_scene
-from fucina.splat.scenes.archive import unpacked
+from fucina.splat.photos.capture import Capture
 from fucina.storage import workshop
 
 VERSION = 1
 SCENE_NAME = "scene"
-LEAST_PHOTOS = 3
-MOST_FRAMES = 5000
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".heic", ".heif", ".png", ".webp", ".tif", ".tiff", ".bmp")
-CONTAINERS = {".mp4": "mov", ".mov": "mov", ".m4v": "mov", ".mkv": "matroska", ".webm": "matroska"}
-"""FFmpeg's reader for each kind of video. Left to guess, it would follow playlists too."""
 
 _LABEL = "capture.json"
-
-
-@dataclass(frozen=True)
-class Capture:
-    """Photographs in the order of their names, or one video."""
-
-    path: Path
-    files: list[Path]
-
-    @property
-    def is_video(self) -> bool:
-        return self.files[0].suffix.lower() in CONTAINERS
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self.files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
-
-
-def find_capture(path: Path) -> Capture | None:
-    """Return what there is to solve at `path`: nothing if it has poses, or is not there."""
-    place = unpacked(path)
-    if not os.path.exists(place) or is_scene(place):  # noqa: PTH110 (never raises)
-        return None
-    if place.is_file() and place.suffix.lower() in CONTAINERS:
-        return Capture(path, [place])
-    for folder in (place, place / "images", place / "input"):
-        files = sorted(f for f in folder.glob("*") if f.is_file() and not f.name.startswith("."))
-        photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
-        videos = [file for file in files if file.suffix.lower() in CONTAINERS]
-        if len(photos) >= LEAST_PHOTOS:  # Any videos beside them are a phone's live photos.
-            return Capture(path, photos)
-        if len(videos) == 1:
-            return Capture(path, videos)
-        if videos:
-            raise InputError(f"{path} holds {len(videos)} videos. Name one of them.")
-    raise FormatError(
-        f"{path} has no camera poses (transforms.json, or a COLMAP model in sparse/), and nothing "
-        f"to solve them from. That takes a video ({', '.join(CONTAINERS)}), or a folder with "
-        f"{LEAST_PHOTOS} or more photographs ({', '.join(PHOTO_SUFFIXES)}) directly in it."
-    )
+"""Says what a scene was solved from, and so that the folder is fucina's to replace."""
 
 
 def posed_scene(
@@ -78,24 +29,17 @@ def posed_scene(
     threads: int | None = None,
 ) -> None:
     """Leave a levelled COLMAP scene of the capture at `scene`, unless that is there already."""
-    if frames is not None and not (
-        isinstance(frames, int) and LEAST_PHOTOS <= frames <= MOST_FRAMES
-    ):
-        raise InputError(f"frames must be from {LEAST_PHOTOS} to {MOST_FRAMES:,}, not {frames!r}.")
-    label = {"version": VERSION, "digest": capture.digest(), "max_resolution": max_resolution}
-    label["frames"] = frames if capture.is_video else None
+    label = {
+        "version": VERSION,
+        "digest": capture.digest(),
+        "max_resolution": max_resolution,
+        "frames": frames if capture.is_video else None,
+    }
     if os.path.lexists(scene):
-        kept = _read_label(scene)
-        if kept == label:
+        if (kept := _read_label(scene)) == label:
             log.info("Using the poses in %s.", scene)
             return
-        if kept is None or capture.files[0].resolve().is_relative_to(scene.resolve()):
-            raise InputError(f"{scene} is in the way of the poses. Choose another output folder.")
-        if not overwrite:
-            raise InputError(
-                f"{scene} holds the poses of other pictures, or of other settings. "
-                "Choose another folder, or use --overwrite."
-            )
+        _require_replaceable(scene, kept, capture, overwrite)
     with needing("photos", f"{capture.path} has no camera poses, and solving them"):
         from fucina.splat.photos import poses, stills, video
 
@@ -122,8 +66,24 @@ def posed_scene(
         log.warning("Most of the images are left out. Each should overlap the last by two thirds.")
 
 
-def _read_label(scene: Path) -> object:
+def _read_label(scene: Path) -> dict[str, Any] | None:
+    """Another program's file of that name is no label."""
     try:
-        return json.loads((scene / _LABEL).read_bytes())
+        label = json.loads((scene / _LABEL).read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
+    is_ours = isinstance(label, dict) and {"version", "digest", "max_resolution"} <= label.keys()
+    return label if is_ours else None
+
+
+def _require_replaceable(
+    scene: Path, label: dict[str, Any] | None, capture: Capture, overwrite: bool
+) -> None:
+    if label is None or capture.files[0].resolve().is_relative_to(scene.resolve()):
+        raise InputError(f"{scene} is in the way of the poses. Choose another output folder.")
+    if not overwrite:
+        is_later = label["version"] != VERSION
+        origin = "from a later release" if is_later else "of other pictures, or of other settings"
+        raise InputError(
+            f"{scene} holds poses {origin}. Choose another folder, or use --overwrite."
+        )

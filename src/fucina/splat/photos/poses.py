@@ -13,7 +13,7 @@ from fucina.errors import InputError
 from fucina.progress import progress
 from fucina.splat.bearings import Bearings
 from fucina.splat.camera import Camera
-from fucina.splat.photos import LEAST_PHOTOS, Capture
+from fucina.splat.photos.capture import LEAST_PHOTOS, Capture
 from fucina.splat.photos.pairing import choose_pairs
 
 T = TypeVar("T")

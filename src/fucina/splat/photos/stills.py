@@ -43,7 +43,7 @@ def write_upright(files: Sequence[Path], folder: Path, max_resolution: int) -> l
 def write_copy(
     image: Image.Image, folder: Path, stem: str, max_resolution: int, exif: bytes = b""
 ) -> str:
-    """Return the file's name."""
+    """Write a JPEG, or a PNG if the image has transparency, and return the file's name."""
     if (excess := max(image.size) / max_resolution) > 1:
         width, height = (max(round(side / excess), 1) for side in image.size)
         image = image.resize((width, height), Image.Resampling.LANCZOS)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fucina.errors import FormatError
 from fucina.progress import progress
-from fucina.splat.photos import CONTAINERS, LEAST_PHOTOS
+from fucina.splat.photos.capture import CONTAINERS, LEAST_PHOTOS
 from fucina.splat.photos.stills import write_copy
 
 _FRAMES_A_SECOND = 3

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fucina.errors import FormatError, InputError
 from fucina.progress import log
+from fucina.splat.arguments import as_whole
 from fucina.splat.scenes.archive import is_archive, unpacked
 from fucina.splat.scenes.colmap import find_models, read_colmap
 from fucina.splat.scenes.images import PhotoFinder
@@ -44,9 +45,8 @@ def load_scene(
 
 
 def require_resolution(longest: int | None) -> int:
-    if longest is not None and not (isinstance(longest, int) and longest >= 1):
-        raise InputError(f"max_resolution must be a positive whole number, not {longest!r}.")
-    return longest or MAX_RESOLUTION
+    """Return the long side that photographs are shrunk to."""
+    return MAX_RESOLUTION if longest is None else as_whole("max_resolution", longest, 1, 2**31 - 1)
 
 
 def is_scene(path: Path) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
 from fucina.progress import log
+from fucina.splat.arguments import as_floats
 from fucina.splat.camera import Camera, require_pose
 from fucina.splat.formats.ply import read_point_cloud
 from fucina.splat.scenes.images import Photo, PhotoFinder
 from fucina.splat.scenes.lens import Distortion
 from fucina.splat.scenes.scene import SPLITS, Points, Scene, View
-from fucina.splat.splats import as_floats
 
 MAX_JSON_BYTES = 256 << 20
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from functools import partial
 
 import numpy as np
 
-from fucina.device.buffer import Array
-from fucina.errors import InputError
+from fucina.device.buffer import Array, ceil_div
+from fucina.splat.arguments import as_switch, as_whole
 from fucina.splat.camera import Camera
 from fucina.splat.kernels.layout import VISIT, camera_step
 from fucina.splat.splats import MAX_SPLATS
@@ -18,7 +18,7 @@ MAX_STEPS = 10_000_000
 
 @dataclass(frozen=True)
 class Settings:
-    """What a user chooses."""
+    """What a user chooses. Checkpoints store these fields by name."""
 
     steps: int = FULL_RUN
     max_splats: int | None = None
@@ -29,27 +29,18 @@ class Settings:
     antialias: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("exposure", "antialias"):
-            if not isinstance(switch := getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {switch!r}.")
-        for name, low, high in (
-            ("steps", 1, MAX_STEPS),
-            ("max_splats", 1, MAX_SPLATS),
-            ("seed", 0, 2**63 - 1),
-        ):
-            value = getattr(self, name)
-            if name == "max_splats" and value is None:
-                continue
-            if not isinstance(value, Integral) or not low <= int(value) <= high:
-                raise InputError(
-                    f"{name} must be a whole number from {low} to {high:,}, not {value!r}."
-                )
-            object.__setattr__(self, name, int(value))
+        settle = partial(object.__setattr__, self)
+        settle("steps", as_whole("steps", self.steps, 1, MAX_STEPS))
+        if self.max_splats is not None:
+            settle("max_splats", as_whole("max_splats", self.max_splats, 1, MAX_SPLATS))
+        settle("seed", as_whole("seed", self.seed, 0, 2**63 - 1))
+        settle("exposure", as_switch("exposure", self.exposure))
+        settle("antialias", as_switch("antialias", self.antialias))
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """One recipe for every scene."""
+    """One recipe for every scene. Checkpoints store these fields by name."""
 
     random_splats: int = 30_000
     """How many a scene without points starts from."""
@@ -107,6 +98,8 @@ class Recipe:
 
 
 class Schedule:
+    """A run's steps. At a stop between two of them, the host refines or changes the resolution."""
+
     def __init__(
         self, settings: Settings, recipe: Recipe, cameras: Sequence[Camera], scene_size: float
     ) -> None:
@@ -116,7 +109,7 @@ class Schedule:
         self._camera_steps: dict[float, Array] = {}
         steps = settings.steps
         random = np.random.default_rng([settings.seed, 0])
-        epochs = np.tile(np.arange(len(cameras)), (-(-steps // len(cameras)), 1))
+        epochs = np.tile(np.arange(len(cameras)), (ceil_div(steps, len(cameras)), 1))
         self.views: Array = random.permuted(epochs, axis=1).reshape(-1)[:steps]
         """The view of each step: each epoch shows every view once."""
         self._backgrounds = random.random((steps, 3), np.float32)

@@ -18,7 +18,8 @@ def check_output(folder: Path, resume: bool, overwrite: bool) -> None:
         reason = "its run has finished" if has_result else f"it has no {CHECKPOINT_NAME}"
         raise InputError(f"There is nothing to resume in {folder}: {reason}.")
     if (has_checkpoint or has_result) and not (resume or overwrite):
-        held = "an unfinished run, which --resume continues" if has_checkpoint else RESULT_NAME
+        unfinished = "an unfinished run, which `splat train --resume` continues"
+        held = unfinished if has_checkpoint else RESULT_NAME
         raise InputError(f"{folder} holds {held}. Choose another folder, or use --overwrite.")
 
 
@@ -32,8 +33,7 @@ def require_writable(folder: Path) -> None:
 
 def export_paths(folder: Path, formats: Iterable[str], overwrite: bool) -> list[Path]:
     """Return the files for formats beside the `.ply`. One string may name several, by commas."""
-    listed = formats if isinstance(formats, str) else ",".join(formats)
-    names = [name.strip().lower().lstrip(".") for name in listed.split(",")]
+    names = [name.strip().lower().lstrip(".") for name in ",".join(formats).split(",")]
     paths = []
     for name in dict.fromkeys(filter(None, names)):
         if name not in FORMATS:

@@ -10,9 +10,9 @@ from viser.infra import WebsockClientConnection
 
 from fucina.errors import InputError
 from fucina.progress import log
+from fucina.splat.viewer import LAST_PORT
 
 _HOST = "127.0.0.1"
-_LAST_PORT = 65535
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 
 
@@ -54,9 +54,7 @@ class PrivateServer(viser.ViserServer):
 
 def _next_free(port: int) -> int:
     """viser's own search would hang past the last port."""
-    if not 0 <= port <= _LAST_PORT:
-        raise InputError(f"A port is from 0 to {_LAST_PORT:,}, not {port}.")
-    for candidate in range(port, _LAST_PORT + 1):
+    for candidate in range(port, LAST_PORT + 1):
         with suppress(OSError), socket.create_server((_HOST, candidate)):
             return candidate
     raise InputError(f"No port from {port} on is free. Choose another with --port.")
