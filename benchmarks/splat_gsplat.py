@@ -28,10 +28,10 @@ from fucina.device import open_device
 from fucina.device.host import usable_cores
 from fucina.splat import Splats, load
 from fucina.splat.evaluation import evaluate, over_background, premultiply
-from fucina.splat.scenes import load_scene
+from fucina.splat.scenes import load_scene, spread
+from fucina.splat.scenes.images import read_views
 from fucina.splat.splats import SH_0
 from fucina.splat.training.recipe import FULL_RUN
-from fucina.splat.training.targets import read_views
 
 GPU = "cuda"
 STEPS_BETWEEN_NOTES = 1000
@@ -93,7 +93,7 @@ def clock():
 
 def time_rasteriser(splats, views, repeats=10):
     raw = {name: tensor(values).requires_grad_() for name, values in splats.arrays().items()}
-    cameras = [camera_arguments(view.camera) for view in views[:: -(-len(views) // 8)]]
+    cameras = [camera_arguments(view.camera) for view in spread(views, 8)]
     for round_ in range(repeats + 1):
         if round_ == 1:
             start = clock()
@@ -169,7 +169,7 @@ def train(scene, steps, eager):
     state = strategy.initialize_state(scene_scale=radius)
 
     cameras = [camera_arguments(view.camera) for view in views]
-    photographs = read_views(views, [view.camera for view in views])
+    photographs = read_views(views)
     targets = [torch.tensor(over_background(premultiply(p), 1.0), device=GPU) for p in photographs]
     with phase("preparing the loss", usual_seconds=60):
         loss = prepare_loss(targets, eager)

@@ -16,15 +16,12 @@ import numpy as np
 from fucina.device import open_device
 from fucina.splat import load
 from fucina.splat.evaluation import evaluate
-from fucina.splat.evidence.situation import spread
+from fucina.splat.evidence.situation import late_snapshot
 from fucina.splat.renderer import Renderer
-from fucina.splat.scenes import load_scene
-from fucina.splat.training.model import Tables
-from fucina.splat.training.recipe import FULL_RUN, Recipe, Settings
-from fucina.splat.training.start import scene_size
-from fucina.splat.training.trainer import Snapshot, Trainer
+from fucina.splat.scenes import load_scene, spread
+from fucina.splat.training.trainer import Trainer
 
-LATE_STEP, WARMING_STEPS = FULL_RUN * 4 // 5, 8
+WARMING_STEPS = 8
 
 
 def cut(splats, count):
@@ -40,18 +37,14 @@ def cut(splats, count):
 
 def at_width(view, width):
     height = round(view.camera.height * width / view.camera.width)
-    return replace(view, camera=view.camera.resized(width, height))
+    return view.resized(width, height)
 
 
 def measure(device, splats, views, width, steps):
     resized, free = [at_width(view, width) for view in views], device.free_bytes()
     camera = resized[0].camera
-    size = scene_size(splats.means, [view.camera for view in views])
-    start = Snapshot(
-        Settings(max_splats=len(splats)), Recipe(), size, LATE_STEP, Tables.untrained(splats)
-    )
-    trainer = Trainer(device, resized, start)
-    trainer.fetch_targets(LATE_STEP + steps)
+    trainer = Trainer(device, resized, late_snapshot(splats, views))
+    trainer.fetch_targets(trainer.step + steps)
     trainer.advance(WARMING_STEPS)
     began = time.perf_counter()
     trainer.advance(steps)

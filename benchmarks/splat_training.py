@@ -20,7 +20,7 @@ from fucina.device import open_device
 from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.splat.evaluation import evaluate
 from fucina.splat.renderer import Renderer
-from fucina.splat.scenes import load_scene
+from fucina.splat.scenes import largest_sides, load_scene, spread
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
 
@@ -29,7 +29,7 @@ LOOKS = (0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7
 
 
 def train(device, scene, settings, milestones):
-    """Return the run's figures, and its last state."""
+    """Return the run's figures, its last state, and its splats."""
     views, test = scene.views("train"), scene.views("test")
     free = least_free = device.free_bytes()
     start = time.perf_counter()
@@ -75,10 +75,10 @@ def profile_step(device, scene, snapshot, views=8):
 
 def time_rasteriser(device, splats, views):
     """Return the mean milliseconds of a render, and of a render with all of its gradients."""
-    width, height = (max(getattr(v.camera, side) for v in views) for side in ("width", "height"))
-    renderer, random, times = Renderer(device, splats, width, height), np.random.default_rng(0), []
+    renderer = Renderer(device, splats, *largest_sides(views))
+    random, times = np.random.default_rng(0), []
     repeats = 1 if device.backend == "cpu" else 10
-    for view in views[:: -(-len(views) // 8)]:
+    for view in spread(views, 8):
         renderer.differentiate(random.standard_normal(renderer.render(view.camera).shape))
         times.append((renderer.forward.time(repeats), renderer.backward.time(repeats)))
     forward, backward = 1e3 * np.mean(times, axis=0)

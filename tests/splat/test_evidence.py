@@ -244,7 +244,7 @@ def test_train_runs_an_edited_kernel(small_scene, tmp_path):
         (["backward=block"], "tile, kahan, subgroup, pixel, not 'block'"),
         (["forward=f16"], "variants of forward are f32"),
         (["raster=tile"], "the stages are targets, splats"),
-        (["pairs=atomic", f"pairs={SOURCES}/cpu/pairs.c"], "no kernel emit_pairs"),
+        (["pairs=atomic", f"pairs={SOURCES}/cpu/pairs.c"], "for emit_pairs, but no such kernel"),
     ],
 )
 def test_train_refuses_a_variant_that_it_cannot_use(small_scene, tmp_path, flags, message):

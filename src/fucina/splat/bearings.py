@@ -20,7 +20,7 @@ _WIDEST_VIEW = math.radians(150)
 _ELEVATION = math.radians(20)
 _SAMPLE = 100_000
 _ROLL_VARIANCE = 0.01  # Of a hand that tries to hold a camera level: about (6°)².
-_PULL_TO_POINTS = 0.01
+_PULL_TO_POINTS = 0.01  # Decides the focus along lines of sight that are parallel.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +91,7 @@ class Bearings:
         return motion
 
     def levelled(self, splats: Splats) -> tuple[Splats, "Bearings"]:
+        """Return the splats after `levelling`, and bearings that remember that motion."""
         motion = self.levelling()
         eye = motion[:3] @ (*self.eye, 1)
         bearings = Bearings(UP, np.zeros(3), eye, self.field_of_view, motion @ self.motion)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fucina.device.buffer import Array
 from fucina.errors import InputError
@@ -65,6 +66,11 @@ class Camera:
         width, height = (max(round(side / factor), 1) for side in (self.width, self.height))
         return self.resized(width, height)
 
+    def within(self, longest_side: float) -> "Camera":
+        """Return this camera, shrunk if a side of its picture is longer."""
+        excess = max(self.width, self.height) / longest_side
+        return self.shrunk(excess) if excess > 1 else self
+
     def project(self, points: Array) -> tuple[Array, Array]:
         """Return the pixel coordinates [N, 2] of points, and whether each is in the picture."""
         local = points @ self.world_to_camera[:3, :3].T + self.world_to_camera[:3, 3]
@@ -72,6 +78,13 @@ class Camera:
         pixels = local[:, :2] / np.where(in_front, local[:, 2], 1)[:, None]
         pixels = pixels * (self.fx, self.fy) + (self.cx, self.cy)
         return pixels, in_front & ((pixels >= 0) & (pixels < (self.width, self.height))).all(axis=1)
+
+    def unproject(self, pixels: ArrayLike, depths: ArrayLike) -> Array:
+        """Return the world's points [N, 3] at pixel coordinates [N, 2], and one depth or N."""
+        plane = (np.asarray(pixels) - (self.cx, self.cy)) / (self.fx, self.fy)
+        local = np.column_stack([plane, np.ones(len(plane))]) * np.reshape(depths, (-1, 1))
+        points: Array = local @ np.linalg.inv(self.world_to_camera[:3, :3]).T + self.eye
+        return points
 
 
 def require_pose(matrix: Array) -> None:

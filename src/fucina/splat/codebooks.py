@@ -60,6 +60,7 @@ def _k_means(vectors: Array, size: int, random: np.random.Generator) -> tuple[Ar
 
 
 def nearest(vectors: Array, centres: Array) -> Array:
+    """Return, for each vector, the index of the nearest centre."""
     half_squares = np.square(centres).sum(axis=1) / 2
     batches = (vectors[start : start + _BATCH] for start in range(0, len(vectors), _BATCH))
     return np.concatenate([(half_squares - batch @ centres.T).argmin(axis=1) for batch in batches])

@@ -28,7 +28,7 @@ def run_demo(
         train(scene, folder, steps=steps, overwrite=True, device=opened.backend, threads=threads)
         splats, views = load(folder), load_scene(scene).views("test")
         shown = views[len(views) // 3]
-        truth = premultiply(read_pixels(shown, shown.camera.width, shown.camera.height))
+        truth = premultiply(read_pixels(shown))
         (ours,) = render_views(opened, splats, [shown])
         write_png(picture, over_background(np.hstack([truth, ours]), 1.0))
         return picture, evaluate(opened, splats, views, "white")

@@ -9,14 +9,13 @@ from fucina.device import Device
 from fucina.device.buffer import Array
 from fucina.errors import InputError
 from fucina.progress import progress
-from fucina.splat.kernels.canvas import Canvas
+from fucina.splat.kernels.canvas import Canvas, as_planes
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.layout import STEP
 from fucina.splat.renderer import Renderer
-from fucina.splat.scenes import View
-from fucina.splat.scenes.images import read_mask
+from fucina.splat.scenes import View, largest_sides
+from fucina.splat.scenes.images import read_mask, read_views
 from fucina.splat.splats import Splats
-from fucina.splat.training.targets import as_planes, largest_sides, read_views
 
 BACKGROUNDS = {"white": 1.0, "black": 0.0}
 _LEAST_SQUARED_ERROR = 1e-10  # Equal pictures score 100 dB, since JSON has no infinity.
@@ -69,15 +68,15 @@ def evaluate(device: Device, splats: Splats, views: Sequence[View], background: 
     """Masked pixels do not count, and neither does a view that has no others."""
     level = background_level(background)
     similarity = _Similarity(device, *largest_sides(views))
-    images = render_views(device, splats, views)
-    photographs = read_views(views, [view.camera for view in views])
+    images, photographs = render_views(device, splats, views), read_views(views)
     psnrs, ssims = [], []
     for view, image, photograph in zip(views, images, photographs, strict=True):
         ours, truth = over_background(image, level), over_background(premultiply(photograph), level)
-        kept = read_mask(view, view.camera.width, view.camera.height)
+        kept = read_mask(view)
         if kept.any():
             ours[~kept] = truth[~kept] = 0  # The windows of SSIM reach under the mask.
             psnrs.append(psnr(ours[kept], truth[kept]))
+            # Equal pixels add no dissimilarity, so all of it is that of the kept ones.
             ssims.append(1 - (1 - similarity.of(ours, truth)) / kept.mean())
     if not psnrs:
         raise InputError(

@@ -13,7 +13,7 @@ from fucina.evidence.variants import Choices
 from fucina.splat.arguments import as_floats, as_switch
 from fucina.splat.camera import Camera
 from fucina.splat.kernels import layout
-from fucina.splat.kernels.canvas import Canvas
+from fucina.splat.kernels.canvas import Canvas, as_planes
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
 from fucina.splat.kernels.work import record
@@ -58,7 +58,7 @@ class Renderer:
         self.forward: Program = record(
             self._device, self._canvas.launcher.choices, self.pipeline.forward()
         )
-        self.__dict__.pop("backward", None)
+        self.__dict__.pop("backward", None)  # It is recorded again when it is next wanted.
 
     @cached_property
     def backward(self) -> Program:
@@ -66,10 +66,7 @@ class Renderer:
 
     def render(self, camera: Camera) -> Array:
         """Return [height, width, 4]: premultiplied colour, and alpha."""
-        _, rows, pitch = self._canvas.image.shape
-        tile = self._canvas.launcher.shapes
-        tiles = ceil_div(camera.width, tile.tile_width) * ceil_div(camera.height, tile.tile_height)
-        if camera.height > rows or camera.width > pitch or tiles > self._canvas.tiles:
+        if not self._canvas.holds(camera.width, camera.height):
             raise ValueError("the camera's image is larger than the renderer's")
         fresh = np.zeros(1, layout.STATE)
         fresh["splats"] = self._count
@@ -87,9 +84,7 @@ class Renderer:
 
     def differentiate(self, grad_image: Array) -> Splats:
         """Return the gradient of sum(image · grad_image), for the image rendered last."""
-        height, width, _ = grad_image.shape
-        planes = np.zeros(self._canvas.image.shape, np.float32)
-        planes[:, :height, :width] = grad_image.transpose(2, 0, 1)
+        planes = as_planes(grad_image.astype(np.float32, copy=False), self._canvas.image.shape)
         self._device.write(self._canvas.image_gradient, planes)
         self.backward.replay()
         table = layout.from_groups(self._device.read(self.pipeline.gradients), self._count)

@@ -15,7 +15,6 @@ from fucina.splat.evidence.rig import (
     make_pictures,
     make_step,
     make_table,
-    place,
 )
 from fucina.splat.kernels import contracts, layout, reference
 from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
@@ -114,7 +113,7 @@ def test_the_steps_gradient_is_that_of_finite_differences(device, antialias):
     """Wide, faint splats reach every pixel, so that no nudge crosses a cut-off."""
     camera = StepRig.CAMERA
     table = make_table(camera, 6, seed=3).astype(np.float64)
-    table[:, :3] = place(camera, table[:, 11:13] * 20 + (18, 11), np.arange(6) / 4 + 2)
+    table[:, :3] = camera.unproject(table[:, 11:13] * 20 + (18, 11), np.arange(6) / 4 + 2)
     table[:, 3:6] = table[:, 3:6] / 8 + 0.3
     table[:, layout.OPACITY] /= 6
     if antialias:  # Thin enough for the filter to matter.

@@ -45,7 +45,7 @@ def test_a_zip_reads_as_its_folder_does(tmp_path, prefix, slash, layout):
     assert is_scene(path)
     for ours, theirs in zip(*(load_scene(p).views("train") for p in (path, folder)), strict=True):
         assert (ours.path.name, ours.camera.fx) == (theirs.path.name, theirs.camera.fx)
-        np.testing.assert_array_equal(read_pixels(ours, 40, 30), read_pixels(theirs, 40, 30))
+        np.testing.assert_array_equal(read_pixels(ours), read_pixels(theirs))
 
 
 def test_names_in_utf_8_that_are_not_flagged_so(tmp_path):

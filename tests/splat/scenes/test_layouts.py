@@ -214,7 +214,7 @@ def test_an_exif_rotation_is_applied_only_where_that_fits(tmp_path, size, turns)
     write_image(tmp_path / "images" / "a.jpg", size, exif=exif)
     write_transforms(tmp_path, ["images/a.jpg"])
     stored = np.asarray(Image.open(tmp_path / "images" / "a.jpg"))
-    pixels = read_pixels(load_scene(tmp_path).views("train")[0], 40, 30)
+    pixels = read_pixels(load_scene(tmp_path).views("train")[0])
     np.testing.assert_array_equal(pixels[..., :3], np.rot90(stored, turns))
 
 
@@ -224,7 +224,7 @@ def test_grey_palette_16_bit_and_transparent_pixels(tmp_path):
     write_transforms(tmp_path)
     (view,) = load_scene(tmp_path).views("train")
     Image.fromarray(np.full((30, 40), 100 * 257, np.uint16)).save(path)
-    assert read_pixels(view, 40, 30)[0, 0].tolist() == [100, 100, 100, 255]
+    assert read_pixels(view)[0, 0].tolist() == [100, 100, 100, 255]
     palette = Image.new("P", (40, 30), 1)
     palette.putpalette([0, 0, 0, 10, 20, 30])
     for image, options, expected in (
@@ -235,12 +235,17 @@ def test_grey_palette_16_bit_and_transparent_pixels(tmp_path):
         (palette, {"transparency": bytes([255, 40])}, [10, 20, 30, 40]),
     ):
         image.save(path, **options)
-        assert read_pixels(view, 40, 30)[0, 0].tolist() == expected
+        assert read_pixels(view)[0, 0].tolist() == expected
     Image.fromarray(np.tile(np.uint8([[255, 0, 0, 255], [0, 255, 0, 0]]), (30, 20, 1))).save(path)
-    assert read_pixels(view, 20, 15)[0, 0].tolist() == [255, 0, 0, 128]  # No green shows through.
+    assert read_pixels(view.resized(20, 15))[0, 0].tolist() == [
+        255,
+        0,
+        0,
+        128,
+    ]  # No green shows through.
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(FormatError, match=r"a\.png could not be read"):
-        read_pixels(view, 40, 30)
+        read_pixels(view)
 
 
 @pytest.mark.parametrize(("name", "white"), [("a.png.png", 255), ("a.png", 1), ("A.JPG", 255)])
@@ -251,9 +256,9 @@ def test_a_mask_is_found_by_its_name_and_is_wholly_kept_or_ignored(tmp_path, nam
     (tmp_path / "masks").mkdir()
     Image.fromarray(mask).save(tmp_path / "masks" / name)
     masked, other, _ = load_scene(tmp_path).views("train")
-    assert (read_mask(masked, 40, 30) == (np.arange(40) >= 9)).all()
-    assert (read_mask(masked, 20, 15) == (np.arange(20) >= 5)).all()
-    assert read_mask(other, 40, 30).all()
+    assert (read_mask(masked) == (np.arange(40) >= 9)).all()
+    assert (read_mask(masked.resized(20, 15)) == (np.arange(20) >= 5)).all()
+    assert read_mask(other).all()
     Image.fromarray(mask.T).save(tmp_path / "masks" / name)
     with pytest.raises(FormatError, match=f"{name} is 60×80"):
         load_scene(tmp_path)

@@ -64,7 +64,7 @@ def test_each_pixel_comes_from_where_colmap_projects_its_ray(tmp_path, model, te
     theirs = write_model(tmp_path, model, CAMERAS[model], text)
     (view,) = load_scene(tmp_path).views("train")
     x, y = sources(theirs, view.camera)
-    pixels = read_pixels(view, view.camera.width, view.camera.height)
+    pixels = read_pixels(view)
     assert (
         np.abs(pixels[..., :3] - pattern(x.clip(0.5, WIDTH - 0.5), y.clip(0.5, HEIGHT - 0.5))).max()
         < 1.6
@@ -82,10 +82,9 @@ def test_a_shrunk_and_masked_view_is_undistorted_alike(tmp_path):
     Image.fromarray(np.tile(np.arange(WIDTH) >= 40, (HEIGHT, 1))).save(tmp_path / "masks" / "a.png")
     (view,) = load_scene(tmp_path, max_resolution=171).views("train")
     x, y = sources(theirs, view.camera)
-    size = view.camera.width, view.camera.height
-    assert size[0] == 171
-    assert np.abs(read_pixels(view, *size)[..., :3] - pattern(x, y)).mean() < 0.7
-    kept = read_mask(view, *size)
+    assert view.camera.width == 171
+    assert np.abs(read_pixels(view)[..., :3] - pattern(x, y)).mean() < 0.7
+    kept = read_mask(view)
     assert kept[x > 44].all()
     assert not kept[x < 40].any()
 
@@ -108,9 +107,8 @@ def test_a_frames_own_distortion_in_json_is_colmaps(tmp_path, model, settings):
     frame = dict(zip(("fl_x", "fl_y", "cx", "cy"), CAMERAS[model], strict=False)) | settings
     write_transforms(tmp_path, ["a.png"], frame, w=WIDTH, h=HEIGHT)
     (view,) = load_scene(tmp_path).views("train")
-    size = expected.camera.width, expected.camera.height
     assert (view.camera.cx, view.camera.cy) == (expected.camera.cx, expected.camera.cy)
-    np.testing.assert_array_equal(read_pixels(view, *size), read_pixels(expected, *size))
+    np.testing.assert_array_equal(read_pixels(view), read_pixels(expected))
 
 
 @pytest.mark.parametrize(
@@ -149,5 +147,5 @@ def test_the_flask_reads_as_colmap_reads_and_undistorts_it(test_data):
         width=pinhole.width,
         height=pinhole.height,
     )
-    ours = read_pixels(replace(views[0], camera=camera), camera.width, camera.height)
+    ours = read_pixels(replace(views[0], camera=camera))
     assert np.abs(ours[..., :3] - picture.to_array().astype(int))[2:-2, 2:-2].mean() < 0.5

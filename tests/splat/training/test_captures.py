@@ -34,7 +34,7 @@ def trained(device, views, **options):
 def retouched(views, folder, change):
     """Return the views with new photographs. `change` edits the pixels, given the view's index."""
     for index, view in enumerate(views):
-        pixels = read_pixels(view, 40, 40).copy()
+        pixels = read_pixels(view).copy()
         change(index, pixels)
         write_png(folder / view.path.name, pixels)
     return [replace(view, path=folder / view.path.name) for view in views]
@@ -121,7 +121,7 @@ def test_with_every_option_cuda_tracks_the_cpu(request, backend, cpu, smudged):
 
 def test_antialiased_splats_keep_their_look_from_afar(cpu, scene):
     views = scene.views("train")
-    small = [replace(view, camera=view.camera.shrunk(4)) for view in views]
+    small = [view.shrunk(4) for view in views]
     plain, filtered = trained(cpu, views), trained(cpu, views, antialias=True)
     assert score(cpu, filtered, views) > 25
     assert score(cpu, filtered, small) > score(cpu, plain, small) + 3

@@ -117,10 +117,7 @@ def test_a_replay_from_outside_is_a_real_step(cpu, scene):
 
 def test_views_of_several_sizes_share_one_recorded_step(cpu, scene):
     sizes = [(40, 40), (23, 37), (35, 11)] * 4
-    views = [
-        replace(view, camera=view.camera.resized(*size))
-        for view, size in zip(scene.views("train"), sizes, strict=True)
-    ]
+    views = [view.resized(*size) for view, size in zip(scene.views("train"), sizes, strict=True)]
     trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(400, 1000)))
     finish(trainer)
     assert evaluate(cpu, trainer.model.splats(), views, "white").psnr > 25
@@ -129,7 +126,7 @@ def test_views_of_several_sizes_share_one_recorded_step(cpu, scene):
 def test_an_opaque_scene_without_points_is_learnt(cpu, scene, tmp_path):
     views = [replace(view, path=tmp_path / view.path.name) for view in scene.views("train")]
     for view, original in zip(views, scene.views("train"), strict=True):
-        write_png(view.path, over_background(premultiply(read_pixels(original, 40, 40)), 0.4))
+        write_png(view.path, over_background(premultiply(read_pixels(original)), 0.4))
     trainer = Trainer(cpu, views, Snapshot.at_start(views, scene.points, Settings(400, 1000)))
     finish(trainer)
     for background in ("white", "black"):

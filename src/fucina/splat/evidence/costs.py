@@ -52,6 +52,7 @@ def measure_load(device: Device, renderer: Renderer, cameras: Sequence[Camera]) 
 
 
 def _hits(f: Array, x: float, y: float) -> int:
+    """Count the footprints `f`, nearest first, that add to one pixel."""
     dx = x - f["x"]
     dl = y - f["y"] - f["slope"] * dx
     alphas = np.exp2(f["level"] + f["falloff_x"] * dx**2 + f["falloff_line"] * dl**2)
@@ -60,20 +61,17 @@ def _hits(f: Array, x: float, y: float) -> int:
 
 
 def cost_of(launch: Launch, canvas: Canvas, splats: int, load: Load, windows: int) -> Cost | None:
-    """`windows` counts the pixels of the three colours in patches that the loss does not skip."""
-    name, buffers = launch.kernel.name, launch.buffers
-    pixels, shown, pairs, hits = load
-    if "count" in buffers:
-        of_splats = buffers["count"] == canvas.count("splats")
-        keys, digits = splats if of_splats else pairs, buffers["digit_counts"].shape[0]
-        counts = 4 * digits * np.ceil(keys / float(str(launch.kernel.constants["CHUNK"])))
-        moved = {"count_digits": 4 * keys, "scan_digits": counts, "scatter_digits": 16 * keys}
-        return Cost(moved[name] + counts, shape="of splats" if of_splats else "of pairs")
-    if name == "adam":
-        rows = launch.numbers["end_row"] - launch.numbers["first_row"]
-        second_moments = 1 if launch.numbers["first_row"] == layout.SH else rows
-        return Cost(splats * (20 * rows + 8 * second_moments), splats * 6 * (rows + second_moments))
+    """Return None for a kernel that does next to nothing.
 
+    `windows` counts the pixels of the three colours in patches that the loss does not skip.
+    """
+    name, buffers = launch.kernel.name, launch.buffers
+    if "count" in buffers:
+        return _of_a_sort(launch, canvas, splats, load.pairs)
+    if name == "adam":
+        return _of_adam(launch, splats)
+
+    pixels, shown, pairs, hits = load
     footprint = canvas.launcher.footprint.itemsize
     drawn = shown * footprint + 4 * pairs
     fused = "moments" in buffers
@@ -99,3 +97,19 @@ def cost_of(launch: Launch, canvas: Canvas, splats: int, load: Load, windows: in
         "survey": Cost(splats * (_PARAMETERS + _STATISTICS + 12)),
         "resample": Cost(splats * (2 * _PARAMETERS + 2 * _MOMENTS + _STATISTICS + 4)),
     }.get(name)
+
+
+def _of_a_sort(launch: Launch, canvas: Canvas, splats: int, pairs: float) -> Cost:
+    """The same kernels sort splats and pairs. The count that a launch is given tells which."""
+    of_splats = launch.buffers["count"] == canvas.count("splats")
+    keys, chunk = splats if of_splats else pairs, launch.kernel.constants["CHUNK"]
+    assert isinstance(chunk, int)
+    counts = 4 * launch.buffers["digit_counts"].shape[0] * np.ceil(keys / chunk)
+    moved = {"count_digits": 4 * keys, "scan_digits": counts, "scatter_digits": 16 * keys}
+    return Cost(moved[launch.kernel.name] + counts, shape="of splats" if of_splats else "of pairs")
+
+
+def _of_adam(launch: Launch, splats: int) -> Cost:
+    rows = launch.numbers["end_row"] - launch.numbers["first_row"]
+    second_moments = 1 if launch.numbers["first_row"] == layout.SH else rows
+    return Cost(splats * (20 * rows + 8 * second_moments), splats * 6 * (rows + second_moments))

@@ -12,14 +12,14 @@ from fucina.device.buffer import Array
 from fucina.evidence.gates import Gate, at_most, close, paired_runs, same_bits
 from fucina.evidence.variants import Choices, Risk
 from fucina.splat.evaluation import over_background, premultiply, psnr
-from fucina.splat.evidence.situation import Situation, spread
+from fucina.splat.evidence.situation import Situation
 from fucina.splat.kernels import layout
 from fucina.splat.kernels.variants import sums_in_order
 from fucina.splat.renderer import Renderer
-from fucina.splat.scenes import View
+from fucina.splat.scenes import View, largest_sides, spread
+from fucina.splat.scenes.images import read_views
 from fucina.splat.splats import Splats
 from fucina.splat.training.model import Held
-from fucina.splat.training.targets import largest_sides, read_views
 
 MOST_LOST_DB = 0.05
 PAIRS_OF_RUNS = 4
@@ -74,8 +74,8 @@ class Judge:
         """
         tables = self._situation.snapshot.tables
         moments = np.zeros_like(tables.moments)
-        seconds = tables.moments[:, layout.SECOND_MOMENTS :]
-        moments[:, layout.SECOND_MOMENTS :] = seconds + seconds.mean(axis=0)
+        squares = tables.moments[:, layout.SECOND_MOMENTS :]
+        moments[:, layout.SECOND_MOMENTS :] = squares + squares.mean(axis=0)
         calm = tables._replace(moments=moments, statistics=np.zeros_like(tables.statistics))
         return Held.of(self._device, calm)
 
@@ -107,8 +107,7 @@ class Judge:
         """Views that training has not seen, if the scene has any, and their pictures on white."""
         splits = self._situation.scene.splits
         views = spread(splits.get("test") or splits.get("val") or splits["train"], _SCORED_VIEWS)
-        photographs = read_views(views, [view.camera for view in views])
-        return views, [over_background(premultiply(pixels), 1.0) for pixels in photographs]
+        return views, [over_background(premultiply(pixels), 1.0) for pixels in read_views(views)]
 
     def _score(self, splats: Splats, choices: Choices) -> float:
         views, truths = self._scored

@@ -12,7 +12,6 @@ from fucina.splat.evidence.rig import (
     launcher_of,
     make_camera,
     make_table,
-    place,
     require,
     run,
 )
@@ -43,9 +42,10 @@ def _expect(rig: Rig, image: Array, gradients: Array) -> None:
     require(not rig.device.read(rig.pipeline.sums).view(np.float32).any(), "the sums are cleared")
 
 
-def both_ways(
+def _both_ways(
     harness: Harness, table: Array, camera: Camera, antialias: bool = False
 ) -> tuple[Rig, reference.Picture]:
+    """Check the picture and its gradients, and return what a case may want to check further."""
     rig = Rig(harness, table, camera, antialias=antialias)
     truth = reference.Picture(table, camera, antialias)
     gradient = np.random.default_rng(1).normal(size=truth.image.shape).astype(np.float32)
@@ -56,7 +56,7 @@ def both_ways(
 
 def random_splats(width: int, height: int, count: int, harness: Harness) -> None:
     camera = make_camera(width, height)
-    _, truth = both_ways(harness, make_table(camera, count), camera)
+    _, truth = _both_ways(harness, make_table(camera, count), camera)
     require(truth.image.any(), "some splat shows")
 
 
@@ -66,7 +66,7 @@ def antialiased_splats(harness: Harness) -> None:
     table = make_table(camera, 203)
     table[::2, layout.SCALES : layout.QUATS] -= 1.5
     table[::9, layout.SCALES : layout.SCALES + 2] = -12
-    _, truth = both_ways(harness, table, camera, antialias=True)
+    _, truth = _both_ways(harness, table, camera, antialias=True)
     plain = reference.Picture(table, camera)
     require(np.abs(truth.image - plain.image).max() > 0.1, "the filter changes the picture")
 
@@ -74,18 +74,20 @@ def antialiased_splats(harness: Harness) -> None:
 def hidden_splats(count: int, harness: Harness) -> None:
     camera = make_camera(20, 12)
     table = make_table(camera, count)
-    table[0::2, :3] = place(camera, np.full((count // 2, 2), 6), np.linspace(-2, 0.009, count // 2))
+    table[0::2, :3] = camera.unproject(
+        np.full((count // 2, 2), 6), np.linspace(-2, 0.009, count // 2)
+    )
     table[1::2, layout.OPACITY] = -6
-    rig, truth = both_ways(harness, table, camera)
+    rig, truth = _both_ways(harness, table, camera)
     require(rig.state("pairs") == 0 and not truth.image.any(), "no splat shows")
 
 
 def one_huge_splat(harness: Harness) -> None:
     camera = make_camera(290, 70)
     table = make_table(camera, 1)
-    table[0, :6] = (*place(camera, [[100, 30]], 2)[0], 1.0, 1.5, 0.7)
+    table[0, :6] = (*camera.unproject([[100, 30]], 2)[0], 1.0, 1.5, 0.7)
     table[0, layout.OPACITY] = 9
-    rig, truth = both_ways(harness, table, camera)
+    rig, truth = _both_ways(harness, table, camera)
     shapes = rig.launcher.shapes
     tiles = ceil_div(290, shapes.tile_width) * ceil_div(70, shapes.tile_height)
     require(rig.state("pairs") == tiles, "the splat is in every tile once")
@@ -96,14 +98,14 @@ def thin_splats(harness: Harness) -> None:
     camera = make_camera(64, 48)
     table = make_table(camera, 30)
     table[:, layout.TENSORS["scales"]] = (2, -9, -9)
-    both_ways(harness, table, camera)
+    _both_ways(harness, table, camera)
 
 
 def opaque_splats(harness: Harness) -> None:
     camera = make_camera(24, 24)
     table = make_table(camera, 150)
     table[:, layout.TENSORS["scales"]] += 1.8
-    _, truth = both_ways(harness, table, camera)
+    _, truth = _both_ways(harness, table, camera)
     require(np.median(truth.image[..., 3]) > 0.999, "most pixels end")
 
 
@@ -114,7 +116,7 @@ def faint_light(harness: Harness) -> None:
     """
     camera, opacities = make_camera(8, 8), np.array([1 / 2] * 12 + [1 / 8] * 3 + [1 / 2])
     table = np.zeros((len(opacities), layout.PARAMETER_ROWS), np.float32)
-    table[:, :3] = place(camera, np.full((len(table), 2), 4), np.linspace(2, 3, len(table)))
+    table[:, :3] = camera.unproject(np.full((len(table), 2), 4), np.linspace(2, 3, len(table)))
     table[:, layout.TENSORS["scales"]] = (4, 4.2, 4.4)
     table[:, layout.QUATS] = 1
     table[:, layout.OPACITY] = np.log(opacities / (1 - opacities))
@@ -131,11 +133,11 @@ def crowded_tile(harness: Harness) -> None:
     camera, count = make_camera(8, 8), 100_000
     table = np.tile(make_table(camera, 1), (count, 1))
     depths = np.random.default_rng(0).permutation(np.linspace(1, 4, count))
-    table[:, :3] = place(camera, np.full((count, 2), 1.5), depths)
+    table[:, :3] = camera.unproject(np.full((count, 2), 1.5), depths)
     table[:, layout.TENSORS["scales"]] = -9
     table[:, layout.OPACITY] = -2
     table[:, layout.SH] = depths
-    table[0, :6] = (*place(camera, [[6, 6]], 5)[0], -0.5, -0.6, -0.7)
+    table[0, :6] = (*camera.unproject([[6, 6]], 5)[0], -0.5, -0.6, -0.7)
     rig = Rig(harness, table, camera, pairs=count)
     _draw_and_differentiate(rig, np.ones((8, 8, 4)))
     require(rig.state("pairs") == count, "every splat is in the tile")
@@ -151,7 +153,7 @@ def compensated_sums(harness: Harness) -> None:
     """Under a splat of even alpha, one row's gradient is so large that floats lose the others'."""
     camera = make_camera(1, 8)
     table = make_table(camera, 1)
-    table[0, :6] = (*place(camera, [[0, 4]], 2)[0], 6, 6, 6)
+    table[0, :6] = (*camera.unproject([[0, 4]], 2)[0], 6, 6, 6)
     table[0, layout.OPACITY] = 20
     rig, gradient = Rig(harness, table, camera), np.full((8, 1, 4), 0.45, np.float32)
     gradient[0] = 2**24

@@ -30,7 +30,10 @@ def launcher_of(harness: Harness, antialias: bool = False) -> Launcher:
 
 def run(harness: Harness, *work: Work) -> None:
     for part in segments(work):
-        harness.run(*part) if isinstance(part, list) else part(harness.device)
+        if isinstance(part, list):
+            harness.run(*part)
+        else:
+            part(harness.device)
 
 
 def make_camera(width: int, height: int) -> Camera:
@@ -42,23 +45,15 @@ def make_camera(width: int, height: int) -> Camera:
     return Camera(pose, 1.1 * side, 0.95 * side, 0.46 * width, 0.55 * height, width, height)
 
 
-def place(camera: Camera, pixels: ArrayLike, depths: ArrayLike) -> Array:
-    """Return the world's points at these pixel coordinates and depths."""
-    plane = (np.asarray(pixels) - (camera.cx, camera.cy)) / (camera.fx, camera.fy)
-    local = np.column_stack([plane, np.ones(len(plane))]) * np.reshape(depths, (-1, 1))
-    points: Array = local @ camera.world_to_camera[:3, :3] + camera.eye
-    return points
-
-
 def make_table(camera: Camera, count: int, seed: int = 0) -> Array:
     """Splats of all shapes, some opaque, some outside the guard band, some behind the camera."""
     random = np.random.default_rng(seed)
     table = random.normal(0, 0.4, (count, layout.PARAMETER_ROWS))
     pixels = random.uniform(-0.3, 1.3, (count, 2)) * (camera.width, camera.height)
     depths = random.uniform(1, 5, count) * np.where(np.arange(count) % 17 == 16, -1, 1)
-    table[:, :3] = place(camera, pixels, depths)
-    table[:, 3:6] = random.normal(-2.4, 0.9, (count, 3))
-    table[:, 10] = random.normal(1, 4, count)
+    table[:, layout.TENSORS["means"]] = camera.unproject(pixels, depths)
+    table[:, layout.TENSORS["scales"]] = random.normal(-2.4, 0.9, (count, 3))
+    table[:, layout.OPACITY] = random.normal(1, 4, count)
     return table.astype(np.float32)
 
 

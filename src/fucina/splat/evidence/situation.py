@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fucina.device import Device
+from fucina.device.buffer import ceil_div
 from fucina.errors import InputError
 from fucina.evidence.variants import Choices
 from fucina.progress import log, progress
@@ -12,21 +13,19 @@ from fucina.splat.formats import load_for_scene
 from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.pipeline import room_for_pairs
 from fucina.splat.renderer import Renderer
-from fucina.splat.scenes import Scene, View
+from fucina.splat.scenes import Scene, View, largest_sides, spread
+from fucina.splat.splats import Splats
 from fucina.splat.training.model import Held, Tables
 from fucina.splat.training.recipe import FULL_RUN, Recipe, Settings
 from fucina.splat.training.start import scene_size
-from fucina.splat.training.targets import TargetPool, largest_sides
+from fucina.splat.training.targets import TargetPool
 from fucina.splat.training.trainer import Snapshot, Trainer
 
 _WARM_UP_RUN_ON_HOST, _WARM_UP_RUN = 500, 10_000
 _WARM_UP_SHARE = 0.6
 """By then pictures have their full size and the limit on splats is open, and splats still split."""
-_PLY_STEP, _PLY_WARM_UP = FULL_RUN * 4 // 5, 20
-
-
-def spread(views: Sequence[View], most: int) -> Sequence[View]:
-    return views[:: -(-len(views) // most)]
+_LATE_STEP = FULL_RUN * 4 // 5
+_FILE_WARM_UP = 20
 
 
 def warmed_up(device: Device, scene: Scene) -> Snapshot:
@@ -38,21 +37,25 @@ def warmed_up(device: Device, scene: Scene) -> Snapshot:
     return _advanced(device, views, Snapshot.at_start(views, scene.points, settings), steps)
 
 
-def from_ply(device: Device, views: Sequence[View], path: Path) -> Snapshot:
-    """Take finished splats as those of a late step. A few steps give the optimiser a state."""
+def from_file(device: Device, views: Sequence[View], path: Path) -> Snapshot:
+    """Start from splats of any format. A few steps give the optimiser a state."""
     splats = load_for_scene(path)
     if not len(splats):
         raise InputError(f"{path} has no splats to train.")
+    return _advanced(device, views, late_snapshot(splats, views), _FILE_WARM_UP)
+
+
+def late_snapshot(splats: Splats, views: Sequence[View]) -> Snapshot:
+    """Take finished splats as those of a late step of a full run, which has stopped growing."""
     size = scene_size(splats.means, [view.camera for view in views])
     settings = Settings(max_splats=len(splats), antialias=splats.antialiased)
-    snapshot = Snapshot(settings, Recipe(), size, _PLY_STEP, Tables.untrained(splats))
-    return _advanced(device, views, snapshot, _PLY_WARM_UP)
+    return Snapshot(settings, Recipe(), size, _LATE_STEP, Tables.untrained(splats))
 
 
 def _advanced(device: Device, views: Sequence[View], snapshot: Snapshot, steps: int) -> Snapshot:
     trainer, end = Trainer(device, views, snapshot), snapshot.step + steps
     with progress("Warming up", steps) as advance:
-        while turn := min(-(-steps // 20), end - trainer.step):
+        while turn := min(ceil_div(steps, 20), end - trainer.step):
             trainer.advance(turn)
             advance(turn)
     return trainer.snapshot()

@@ -17,7 +17,6 @@ from fucina.splat.evidence.rig import (
     make_camera,
     make_pictures,
     make_table,
-    place,
     require,
 )
 from fucina.splat.kernels import contracts, layout, reference
@@ -155,7 +154,7 @@ def pairs_past_32_bits(harness: Harness) -> None:
 def shaking(harness: Harness) -> None:
     """Only faint, visible splats are shaken."""
     table = make_table(_CAMERA, 600)
-    table[:, :3] = place(_CAMERA, np.full((600, 2), 10), np.repeat([2, 2, -2], 200))
+    table[:, :3] = _CAMERA.unproject(np.full((600, 2), 10), np.repeat([2, 2, -2], 200))
     table[:, layout.OPACITY] = np.repeat([-5, 0, -5], 200)
     rig = StepRig(harness, table)
     rig.change_step(mean_rate=0, noise=0.01)

@@ -14,12 +14,11 @@ from fucina.evidence.workload import Cost, Run, Subject, Workload, digest_files
 from fucina.splat.evidence.cases import JOB
 from fucina.splat.evidence.costs import Load, cost_of, measure_load
 from fucina.splat.evidence.judging import Judge
-from fucina.splat.evidence.situation import Situation, from_ply, spread, warmed_up
+from fucina.splat.evidence.situation import Situation, from_file, warmed_up
 from fucina.splat.formats import RESULT_NAME
-from fucina.splat.scenes import load_scene
+from fucina.splat.scenes import largest_sides, load_scene, spread
 from fucina.splat.training.checkpoint import CHECKPOINT_NAME, load_checkpoint, require_views
 from fucina.splat.training.recipe import Schedule
-from fucina.splat.training.targets import largest_sides
 
 _PIXELS_IN_A_CPU_ROUND = 700_000
 _LEAST_STEPS_ON_A_GPU = 10  # The wait at the end of a round must stay a small part of it.
@@ -38,7 +37,7 @@ def open_workload(
     if checkpoint is None or checkpoint.suffix.lower() != ".npz":
         loaded = load_scene(scene, max_resolution, hold_out=True)
         views = loaded.views("train")
-        snapshot = from_ply(device, views, checkpoint) if checkpoint else warmed_up(device, loaded)
+        snapshot = from_file(device, views, checkpoint) if checkpoint else warmed_up(device, loaded)
     else:
         snapshot, source = load_checkpoint(checkpoint)
         loaded = load_scene(scene, source.max_resolution, source.hold_out)
@@ -52,7 +51,10 @@ def open_workload(
 
 
 class _Training(Workload):
-    """A GPU's round is all those steps. A CPU's is a few, so refinement is as rare as in a run."""
+    """A GPU's round is the whole `interval`, from one refinement to the next.
+
+    A CPU's is a part of it, and the parts take turns, so refinement is as rare as in a run.
+    """
 
     job = JOB
 
@@ -68,7 +70,7 @@ class _Training(Workload):
         if self.device.on_host:
             least, most = 1, min(max(_PIXELS_IN_A_CPU_ROUND // max(width * height, 1), 1), most)
         self._lengths = [steps for steps in range(least, most + 1) if (end - first) % steps == 0]
-        self.shorten_rounds(1)
+        self.shorten_rounds(1)  # It sets `steps` and `round`.
         settings: dict[str, str | int | float] = {
             "step": snapshot.step,
             "steps": snapshot.settings.steps,

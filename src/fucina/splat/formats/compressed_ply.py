@@ -30,7 +30,7 @@ def is_compressed(data: PlyData) -> bool:
 
 
 def write_compressed_ply(file: BinaryIO, splats: Splats) -> None:
-    splats = splats.select(packing.morton_order(splats.means))
+    splats = packing.in_morton_order(splats)
     scales = splats.scales.clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
     position_bounds, position_codes = _within_chunks(splats.means, _VECTOR_TOPS)
     scale_bounds, scale_codes = _within_chunks(scales, _VECTOR_TOPS)

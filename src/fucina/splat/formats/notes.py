@@ -36,7 +36,7 @@ class Notes(BaseModel):
             raise ValueError("a direction has no length")
         rotation = np.array(self.rotation)
         if not np.allclose(rotation @ rotation.T, np.eye(3), atol=1e-4):
-            raise ValueError("the rotation is none")
+            raise ValueError("the rotation is not orthonormal")
         return self
 
     @property

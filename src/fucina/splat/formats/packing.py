@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from fucina.device.buffer import Array
 from fucina.device.host import available_memory
 from fucina.errors import CapacityError, FormatError, format_bytes
-from fucina.splat.splats import unit_vectors
+from fucina.splat import morton
+from fucina.splat.splats import Splats, unit_vectors
 
 MAX_PACKED_SPLATS = 2**26
 """A few bytes of a compressed file can unpack to any number of splats."""
@@ -19,7 +20,6 @@ QUAT_LIMIT = 0.5**0.5
 
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 _SUREST_ALPHA = 1e-6
-_MORTON_BITS = 21
 
 
 def require_count(path: Path, count: int, harmonics: int) -> None:
@@ -70,6 +70,7 @@ def _shifts(widths: tuple[int, ...]) -> Array:
 
 
 def alpha_bytes(logits: Array) -> Array:
+    """tanh(x / 2) is the sigmoid stretched to run from −1 to 1, and never overflows."""
     return to_codes(np.tanh(logits / 2), -1, 1, 255).astype(np.uint8)
 
 
@@ -100,16 +101,11 @@ def from_smallest_three(largest: Array, others: Array) -> Array:
     return quats
 
 
-def morton_order(points: Array) -> Array:
-    """Return an order in which neighbours in the list are mostly neighbours in space."""
-    if not len(points):
-        return np.arange(0)
-    low = points.min(axis=0).astype(np.float64)
-    cells = to_codes(points, low, low + (points.max(axis=0) - low).max(), 2**_MORTON_BITS - 1)
-    values, bits = np.arange(2**7, dtype=np.uint64), np.arange(7, dtype=np.uint64)
-    spread = (((values[:, None] >> bits) & 1) << 3 * bits).sum(axis=1)  # abc becomes a00b00c.
-    keys = np.zeros(len(points), np.uint64)
-    for axis in range(3):
-        for shift in range(0, _MORTON_BITS, 7):
-            keys |= spread[(cells[:, axis] >> shift) & 127] << (3 * shift + axis)
-    return np.argsort(keys, kind="stable")
+def in_morton_order(splats: Splats) -> Splats:
+    """Splats that are near each other are alike, so a run of them packs well."""
+    if not len(splats):
+        return splats
+    low = splats.means.min(axis=0).astype(np.float64)
+    side = (splats.means.max(axis=0) - low).max()
+    cells = to_codes(splats.means, low, low + side, 2**morton.BITS - 1)
+    return splats.select(morton.morton_order(cells))

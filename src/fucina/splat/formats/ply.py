@@ -101,10 +101,9 @@ def read_point_cloud(path: Path) -> tuple[Array, Array]:
     positions = columns(path, vertices, _POSITION)
     if not set(_COLOUR) <= set(vertices.dtype.names or ()):
         return positions, np.full_like(positions, 0.5)
-    kind = vertices.dtype["red"]
-    return positions, columns(path, vertices, _COLOUR) / (
-        np.iinfo(kind).max if kind.kind == "u" else 1
-    )
+    stored = vertices.dtype["red"]
+    white = np.iinfo(stored).max if stored.kind == "u" else 1
+    return positions, columns(path, vertices, _COLOUR) / white
 
 
 def element(name: str, properties: Sequence[str], table: Array) -> PlyElement:
@@ -161,7 +160,9 @@ def _checked_header(path: Path, start: bytes, size: int) -> bytes:
     for words in map(bytes.split, header.splitlines()):
         if len(words) == 3 and words[0] == b"element" and words[2].isdigit():
             count = int(words[2][:30])
-        values += count * (words[:1] in ([b"property"], [b"element"]))
+        if words[:1] in ([b"property"], [b"element"]):
+            values += count
+    # A value takes a byte or more. Rows count too, in case they have no properties.
     if values > 2 * size:
         raise FormatError(
             f"{path} is cut off: its {size:,} bytes cannot hold what its header lists."

@@ -77,52 +77,74 @@ class _Meta(_Version):
 
 
 def write_sog(file: BinaryIO, splats: Splats) -> None:
-    splats = splats.select(packing.morton_order(splats.means))
-    width = round_up(math.isqrt(len(splats)) + 1, 4)
-    # Members get no date, so that the same splats give the same bytes.
+    splats = packing.in_morton_order(splats)
+    sh = splats.sh.clip(-_SH_LIMIT, _SH_LIMIT)
+    meta: dict[str, Any] = {
+        "version": VERSION,
+        "asset": {"generator": f"fucina {RELEASE}"},
+        "count": len(splats),
+    }
+    if splats.antialiased:
+        meta["model"] = "antialiased"
     with zipfile.ZipFile(file, "w") as archive:
-
-        def add(name: str, pixels: Array, columns: int = width) -> str:
-            archive.writestr(zipfile.ZipInfo(f"{name}.webp"), _to_webp(pixels, columns))
-            return f"{name}.webp"
-
-        meta: dict[str, Any] = {"version": VERSION, "asset": {"generator": f"fucina {RELEASE}"}}
-        meta |= {"count": len(splats)} | ({"model": "antialiased"} if splats.antialiased else {})
-
-        places = np.sign(splats.means) * np.log1p(abs(splats.means), dtype=np.float64)
-        low, high = (
-            end(places, axis=0) if len(places) else np.zeros(3) for end in (np.min, np.max)
-        )
-        codes = packing.to_codes(places, low, high, 65535)
-        files = [add("means_l", codes & 255), add("means_u", codes >> 8)]
-        meta["means"] = {"mins": low.tolist(), "maxs": high.tolist(), "files": files}
-
-        levels, codes = scalar_codebook(splats.scales.clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT))
-        meta["scales"] = {"codebook": levels.tolist(), "files": [add("scales", codes)]}
-
-        largest, others = packing.smallest_three(packing.unit_quats(splats.quats))
-        codes = packing.to_codes(others, -QUAT_LIMIT, QUAT_LIMIT, 255)
-        meta["quats"] = {"files": [add("quats", np.c_[codes, _FIRST_QUAT_TAG + largest])]}
-
-        sh = splats.sh.clip(-_SH_LIMIT, _SH_LIMIT)
-        levels, codes = scalar_codebook(sh[:, 0])
-        files = [add("sh0", np.c_[codes, packing.alpha_bytes(splats.opacities)])]
-        meta["sh0"] = {"codebook": levels.tolist(), "files": files}
-
-        if rest := sh.shape[1] - 1:
-            size = min(max(len(splats) // 4, 1024), _MOST_ENTRIES)
-            entries, labels = vector_codebook(sh[:, 1:].reshape(len(splats), 3 * rest), size)
-            levels, codes = scalar_codebook(entries.reshape(-1, 3))
-            meta["shN"] = {
-                "count": len(entries),
-                "bands": math.isqrt(rest + 1) - 1,
-                "codebook": levels.tolist(),
-                "files": [
-                    add("shN_centroids", codes, _ENTRIES_IN_A_ROW * rest),
-                    add("shN_labels", np.c_[labels & 255, labels >> 8]),
-                ],
-            }
+        writer = _Writer(archive, len(splats))
+        meta["means"] = writer.means(splats.means)
+        meta["scales"] = writer.scales(splats.scales)
+        meta["quats"] = writer.quats(splats.quats)
+        meta["sh0"] = writer.colours(sh[:, 0], splats.opacities)
+        if sh.shape[1] > 1:
+            meta["shN"] = writer.palette(sh[:, 1:])
         archive.writestr(zipfile.ZipInfo(_META), json.dumps(meta))
+
+
+class _Writer:
+    """Each method adds an attribute's images to the zip, and returns its part of `meta.json`."""
+
+    def __init__(self, archive: zipfile.ZipFile, splats: int) -> None:
+        self._archive, self._width = archive, round_up(math.isqrt(splats) + 1, 4)
+
+    def means(self, means: Array) -> dict[str, Any]:
+        places = np.sign(means) * np.log1p(abs(means), dtype=np.float64)
+        bounded = places if len(places) else np.zeros((1, 3))
+        low, high = bounded.min(axis=0), bounded.max(axis=0)
+        codes = packing.to_codes(places, low, high, 65535)
+        files = [self._add("means_l", codes & 255), self._add("means_u", codes >> 8)]
+        return {"mins": low.tolist(), "maxs": high.tolist(), "files": files}
+
+    def scales(self, scales: Array) -> dict[str, Any]:
+        levels, codes = scalar_codebook(scales.clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT))
+        return {"codebook": levels.tolist(), "files": [self._add("scales", codes)]}
+
+    def quats(self, quats: Array) -> dict[str, Any]:
+        largest, others = packing.smallest_three(packing.unit_quats(quats))
+        codes = packing.to_codes(others, -QUAT_LIMIT, QUAT_LIMIT, 255)
+        return {"files": [self._add("quats", np.c_[codes, _FIRST_QUAT_TAG + largest])]}
+
+    def colours(self, constant: Array, opacities: Array) -> dict[str, Any]:
+        levels, codes = scalar_codebook(constant)
+        pixels = np.c_[codes, packing.alpha_bytes(opacities)]
+        return {"codebook": levels.tolist(), "files": [self._add("sh0", pixels)]}
+
+    def palette(self, higher: Array) -> dict[str, Any]:
+        """The harmonics above degree 0 are clustered, and a splat has its cluster's label."""
+        count, harmonics, _ = higher.shape
+        size = min(max(count // 4, 1024), _MOST_ENTRIES)
+        entries, labels = vector_codebook(higher.reshape(count, 3 * harmonics), size)
+        levels, codes = scalar_codebook(entries.reshape(-1, 3))
+        return {
+            "count": len(entries),
+            "bands": math.isqrt(harmonics + 1) - 1,
+            "codebook": levels.tolist(),
+            "files": [
+                self._add("shN_centroids", codes, _ENTRIES_IN_A_ROW * harmonics),
+                self._add("shN_labels", np.c_[labels & 255, labels >> 8]),
+            ],
+        }
+
+    def _add(self, stem: str, pixels: Array, width: int | None = None) -> str:
+        member = zipfile.ZipInfo(f"{stem}.webp")  # With no date, so equal splats give equal bytes.
+        self._archive.writestr(member, _to_webp(pixels, width or self._width))
+        return member.filename
 
 
 def _to_webp(pixels: Array, width: int) -> bytes:

@@ -20,7 +20,7 @@ class Exposures(NamedTuple):
 def adjusted_loss(
     canvas: Canvas, targets: Buffer, masks: Buffer | None, exposures: Exposures | None
 ) -> list[Launch]:
-    """As `Canvas.loss`, which is all of it where there is neither. It also fits the exposures."""
+    """Return `Canvas.loss` between the launches that apply masks and exposures, and fit those."""
     if masks is None and exposures is None:
         return canvas.loss(targets)
     kernel, rows = canvas.launcher.kernel, canvas.image.shape[1]

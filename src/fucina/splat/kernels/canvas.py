@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from fucina.device import Buffer, Contract, Launch
-from fucina.device.buffer import Shape, ceil_div, round_up
+from fucina.device.buffer import Array, Shape, ceil_div, round_up
 from fucina.splat.kernels import contracts
 from fucina.splat.kernels.launcher import Launcher, over_blocks, over_items
 from fucina.splat.kernels.layout import STATE, STEP
@@ -13,7 +13,16 @@ from fucina.splat.kernels.sort import Allocator
 
 
 def planes_for(width: int, height: int) -> Shape:
+    """Return the shape of a picture on a device: RGBA, with rows padded to whole vectors."""
     return 4, height, round_up(width, 16)
+
+
+def as_planes(pixels: Array, shape: Shape) -> Array:
+    """Turn [height, width, channels] into planes of `shape`, padded with zeros."""
+    planes = np.zeros(shape, pixels.dtype)
+    height, width, channels = pixels.shape
+    planes[:channels, :height, :width] = pixels.transpose(2, 0, 1)
+    return planes
 
 
 class Canvas:
@@ -21,8 +30,7 @@ class Canvas:
 
     def __init__(self, memory: Allocator, launcher: Launcher, width: int, height: int) -> None:
         self.memory, self.launcher = memory, launcher
-        shapes = launcher.shapes
-        self.tiles = ceil_div(width, shapes.tile_width) * ceil_div(height, shapes.tile_height)
+        self.tiles = launcher.shapes.tiles(width, height)
         self.step = memory.upload(np.zeros(1, STEP))
         self.state = memory.upload(np.zeros(1, STATE))
         self.image = memory.allocate(planes_for(width, height), np.float32)
@@ -38,6 +46,7 @@ class Canvas:
 
     @cached_property
     def errors(self) -> Buffer:
+        """For each patch and channel, the sums of absolute errors and of 1 − SSIM."""
         _, rows, pitch = self.image.shape
         patch = self.launcher.shapes.patch
         patches = ceil_div(rows, patch) * ceil_div(pitch, patch)
@@ -46,6 +55,11 @@ class Canvas:
     @cached_property
     def _slopes(self) -> Buffer:
         return self.memory.allocate((3, 3, *self.image.shape[1:]), np.float32)
+
+    def holds(self, width: int, height: int) -> bool:
+        _, rows, pitch = self.image.shape
+        tiles = self.launcher.shapes.tiles(width, height)
+        return height <= rows and width <= pitch and tiles <= self.tiles
 
     def count(self, field: str) -> Buffer:
         """Return one count of the state, as a buffer of its own."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from fucina.device import Buffer, Contract, Grid, Kernel, Launch
 from fucina.device.buffer import ceil_div
 from fucina.device.kernel import Constant
-from fucina.evidence.variants import Choices
+from fucina.evidence.variants import SOURCE_SUFFIXES, Choices
 from fucina.splat.kernels import contracts, layout
 from fucina.splat.kernels.variants import stages
 
@@ -15,7 +15,6 @@ from fucina.splat.kernels.variants import stages
 class Shapes:
     """How a backend cuts up the work."""
 
-    suffix: str
     tile_width: int
     tile_height: int
     patch: int
@@ -23,18 +22,22 @@ class Shapes:
     digit_bits: int
     """Of one pass of a sort."""
     depth_chunk: int
-    """Keys that one task or block sorts by depth,"""
+    """Keys that one task or block sorts by depth."""
     tile_chunk: int
-    """and by tile."""
+    """The same for the sorts of pairs."""
+
+    def tiles(self, width: int, height: int) -> int:
+        return ceil_div(width, self.tile_width) * ceil_div(height, self.tile_height)
 
 
 SHAPES = {
-    "cpu": Shapes(".c", 8, 64, patch=64, digit_bits=11, depth_chunk=16384, tile_chunk=65536),
-    "cuda": Shapes(".cu", 8, 8, patch=32, digit_bits=8, depth_chunk=2048, tile_chunk=4096),
+    "cpu": Shapes(8, 64, patch=64, digit_bits=11, depth_chunk=16384, tile_chunk=65536),
+    "cuda": Shapes(8, 8, patch=32, digit_bits=8, depth_chunk=2048, tile_chunk=4096),
     # Within 32 KB of workgroup memory.
-    "webgpu": Shapes(".wgsl", 8, 8, patch=28, digit_bits=8, depth_chunk=2048, tile_chunk=2048),
+    "webgpu": Shapes(8, 8, patch=28, digit_bits=8, depth_chunk=2048, tile_chunk=2048),
 }
 EMIT_CHUNK = 256
+"""Splats whose pairs one task or block counts and lists."""
 _DIGITS = 1 << SHAPES["cuda"].digit_bits
 BACKWARD_RUN = 16
 """Splats whose sums a warp finishes together. On an H100, 8 takes a quarter longer."""
@@ -80,7 +83,10 @@ _LAYOUT = {
 
 
 class Launcher:
-    """With `antialias`, a splat loses as much opacity as the dilation adds to its area."""
+    """Gives a backend's kernels in the chosen variants.
+
+    With `antialias`, a splat loses as much opacity as the dilation adds to its area.
+    """
 
     def __init__(
         self, backend: str, choices: Choices | None = None, antialias: bool = False
@@ -114,7 +120,7 @@ class Launcher:
             common["ANTIALIAS"] = self.antialias
         if "logits" in names:
             common["HOST_DECAY"] = self.choices["decay"] == "host"
-        source = self._folder / f"{stem}{self.shapes.suffix}"
+        source = self._folder / f"{stem}{SOURCE_SUFFIXES[self.backend]}"
         return Kernel(contract, source, _LAYOUT | common | constants)
 
 
@@ -125,6 +131,7 @@ def _threads(kernel: Kernel) -> int:
 
 
 def over_blocks(kernel: Kernel, blocks: int, /, **arguments: Buffer | int | None) -> Launch:
+    """Bind a kernel to so many blocks of a GPU. The CPU has no grid, and ignores them."""
     return kernel.bind(Grid((blocks,), _threads(kernel)), **arguments)
 
 

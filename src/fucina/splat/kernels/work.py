@@ -21,7 +21,10 @@ def segments(work: Sequence[Work]) -> Iterator[list[Launch] | HostWork]:
 
 
 def record(device: Device, choices: Choices, work: Sequence[Work]) -> Program:
-    parts = [choices.record(device, p) if isinstance(p, list) else p for p in segments(work)]
+    """Without any of the host's work, this is the device's own program."""
+    parts = [
+        choices.record(device, part) if isinstance(part, list) else part for part in segments(work)
+    ]
     if len(parts) == 1 and isinstance(parts[0], Program):
         return parts[0]
     return _Interrupted(device, parts)
@@ -29,12 +32,16 @@ def record(device: Device, choices: Choices, work: Sequence[Work]) -> Program:
 
 class _Interrupted(Program):
     def __init__(self, device: Device, parts: Sequence[Program | HostWork]) -> None:
-        super().__init__([x for part in parts if isinstance(part, Program) for x in part.launches])
+        programs = [part for part in parts if isinstance(part, Program)]
+        super().__init__([launch for program in programs for launch in program.launches])
         self._device, self._parts = device, parts
 
     def replay(self) -> None:
         for part in self._parts:
-            part.replay() if isinstance(part, Program) else part(self._device)
+            if isinstance(part, Program):
+                part.replay()
+            else:
+                part(self._device)
 
     def time(self, repeats: int = 1) -> float:
         self._device.synchronize()

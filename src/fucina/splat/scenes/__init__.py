@@ -10,7 +10,7 @@ from fucina.splat.arguments import as_whole
 from fucina.splat.scenes.archive import is_archive, unpacked
 from fucina.splat.scenes.colmap import find_models, read_colmap
 from fucina.splat.scenes.images import PhotoFinder
-from fucina.splat.scenes.scene import Points, Scene, View
+from fucina.splat.scenes.scene import Points, Scene, View, largest_sides, spread
 from fucina.splat.scenes.transforms import find_transforms, read_transforms
 
 __all__ = [
@@ -19,8 +19,10 @@ __all__ = [
     "Scene",
     "View",
     "is_scene",
+    "largest_sides",
     "load_scene",
     "require_resolution",
+    "spread",
 ]
 
 MAX_RESOLUTION = 1920
@@ -35,7 +37,7 @@ def load_scene(
     max_resolution = require_resolution(max_resolution)
     scene = _read(unpacked(Path(path)))
     splits = {
-        split: [_capped(view, max_resolution) for view in views]
+        split: [view.within(max_resolution) for view in views]
         for split, views in scene.splits.items()
     }
     if held_out := hold_out and set(splits) == {"train"}:
@@ -78,8 +80,3 @@ def _read(path: Path) -> Scene:
     if finder.missing:
         log.warning("Skipped %d images that are missing%s.", len(finder.missing), example)
     return scene
-
-
-def _capped(view: View, max_resolution: int) -> View:
-    excess = max(view.camera.width, view.camera.height) / max_resolution
-    return replace(view, camera=view.camera.shrunk(excess)) if excess > 1 else view

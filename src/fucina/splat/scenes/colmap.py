@@ -207,7 +207,7 @@ def _parse(text: str, from_text: Callable[[Iterator[str]], Iterator[T]]) -> list
 
 
 def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Calibration]]:
-    for _ in data.records(24):
+    for _ in data.records(least_bytes=24):
         lens_id, model_id, width, height = data.take("<IIQQ")
         if model_id >= len(_MODELS):
             raise ValueError(f"camera model {model_id} is unknown")
@@ -216,14 +216,14 @@ def _binary_lenses(data: _Bytes) -> Iterator[tuple[int, Calibration]]:
 
 
 def _binary_shots(data: _Bytes) -> Iterator[Shot]:
-    for _ in data.records(73):
+    for _ in data.records(least_bytes=73):
         _, *pose, lens_id = data.take("<I7dI")
         yield Shot(data.name(), lens_id, pose)
         data.skip_records(24)  # Its keypoints.
 
 
 def _binary_points(data: _Bytes) -> Iterator[Sequence[float]]:
-    for _ in data.records(51):
+    for _ in data.records(least_bytes=51):
         yield data.take("<8x3d3B8x")
         data.skip_records(8)  # Its track.
 

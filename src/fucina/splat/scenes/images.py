@@ -1,7 +1,8 @@
 """Find the photographs that a scene names, and read them."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from fucina.device.buffer import Array
+from fucina.device.host import usable_cores
 from fucina.errors import FormatError
 from fucina.splat.camera import Camera
 from fucina.splat.scenes.lens import Distortion, Intrinsics, Lens, pinhole_within, undistort
@@ -20,6 +22,7 @@ _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 _WHOLLY_KEPT = 250  # Of 255, after resampling a mask.
+_MOST_READERS = 16  # Each holds a whole decoded photograph.
 
 
 @dataclass(frozen=True)
@@ -34,18 +37,22 @@ class Photo:
         """Pair the photograph with a camera that was solved at this or another size."""
         upright = self.turned and not _same_shape(self.width, self.height, camera)
         size = (self.height, self.width) if upright else (self.width, self.height)
-        for photo, sides in [(self, size), *([(mask, (mask.width, mask.height))] if mask else [])]:
-            if not _same_shape(*sides, camera):
-                raise FormatError(
-                    f"{photo.path} is {photo.width}×{photo.height}, which is not the shape of its "
-                    f"camera, {camera.width}×{camera.height}. Was it cropped or turned after the "
-                    "poses were solved?"
-                )
+        self._require_shape(size, camera)
+        if mask:
+            mask._require_shape((mask.width, mask.height), camera)
         camera = camera.resized(*size)
         lens = Lens(Intrinsics.of(camera), distortion) if distortion else None
         if lens:
             camera = replace(camera, **pinhole_within(lens)._asdict())
         return View(self.path, camera, upright, lens, mask.path if mask else None)
+
+    def _require_shape(self, size: tuple[int, int], camera: Camera) -> None:
+        if not _same_shape(*size, camera):
+            raise FormatError(
+                f"{self.path} is {self.width}×{self.height}, which is not the shape of its "
+                f"camera, {camera.width}×{camera.height}. Was it cropped or turned after the "
+                "poses were solved?"
+            )
 
 
 def _same_shape(width: int, height: int, camera: Camera) -> bool:
@@ -74,12 +81,7 @@ class PhotoFinder:
             path = self.locate(Path(f"{wanted}{suffix}"))
             if path and path.is_file():
                 with opened(path) as image:
-                    # A PNG's EXIF may follow its pixels, and looking for it would decode them all.
-                    exif = (
-                        image.getexif() if image.format != "PNG" or "exif" in image.info else None
-                    )
-                    turned = bool(exif and exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS)
-                    return Photo(path, image.width, image.height, turned)
+                    return Photo(path, image.width, image.height, _is_turned(image))
         return None
 
     def _place(self, folder: Path, name: str) -> Path:
@@ -105,14 +107,19 @@ class PhotoFinder:
         return self._listings[folder].get(_folded(path.name))
 
 
+def _is_turned(image: Image.Image) -> bool:
+    if image.format == "PNG" and "exif" not in image.info:
+        return False  # Its EXIF may follow its pixels, and looking for it would decode them all.
+    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+
+
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def read_pixels(view: View, width: int, height: int) -> Array:
-    """Return a photograph undistorted, as uint8 [height, width, 4], not premultiplied."""
-    pinhole = Intrinsics.of(view.camera.resized(width, height))
-    size = view.lens.size_for(pinhole) if view.lens else (width, height)
+def read_pixels(view: View) -> Array:
+    """Return a photograph as its camera sees it: uint8 [height, width, 4], not premultiplied."""
+    pinhole, size = Intrinsics.of(view.camera), _size_to_read(view)
     with opened(view.path) as file:
         if not (file.width % 8 or file.height % 8):  # Then a JPEG decodes smaller with no margin.
             file.draft(None, size[::-1] if view.upright else size)
@@ -121,14 +128,26 @@ def read_pixels(view: View, width: int, height: int) -> Array:
         # Premultiplied, so that no hidden colour shows.
         mode = "RGBa" if image.mode == "RGBA" else "RGB"
         pixels = undistort(np.asarray(image.convert(mode)), view.lens, pinhole)
-        image = Image.frombytes(mode, (width, height), pixels.tobytes())
+        image = Image.frombytes(mode, (pinhole.width, pinhole.height), pixels.tobytes())
     return np.asarray(image.convert("RGBA"))
 
 
-def read_mask(view: View, width: int, height: int) -> Array:
+def read_views(views: Sequence[View]) -> Iterator[Array]:
+    """Yield each view's pixels, decoding a few side by side."""
+    threads = reader_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(views), 4 * threads):
+            yield from pool.map(read_pixels, views[first : first + 4 * threads])
+
+
+def reader_threads() -> int:
+    return min(usable_cores(), _MOST_READERS)
+
+
+def read_mask(view: View) -> Array:
     """Tell, as bool [height, width], which of `read_pixels` hold nothing that is to be ignored."""
     if view.mask is None:
-        return np.ones((height, width), bool)
+        return np.ones((view.camera.height, view.camera.width), bool)
     with opened(view.mask) as file:
         if file.has_transparency_data:
             levels = np.asarray(file.convert("RGBA").convert("RGBa"))[..., :3].max(axis=2)
@@ -136,10 +155,9 @@ def read_mask(view: View, width: int, height: int) -> Array:
             levels = np.asarray(file if file.mode.startswith("I") else file.convert("L"))
     # Masks come as 0 and 1, as 0 and 255, and with a JPEG's noise.
     kept = Image.fromarray(levels > levels.max() / 2).convert("L")
-    pinhole = Intrinsics.of(view.camera.resized(width, height))
-    shares = np.asarray(_resized(kept, view.lens.size_for(pinhole) if view.lens else pinhole[4:]))
+    shares = np.asarray(_resized(kept, _size_to_read(view)))
     if view.lens:
-        shares = undistort(shares[..., None], view.lens, pinhole)[..., 0]
+        shares = undistort(shares[..., None], view.lens, Intrinsics.of(view.camera))[..., 0]
     return shares >= _WHOLLY_KEPT
 
 
@@ -149,6 +167,13 @@ def in_8_bits(image: Image.Image) -> Image.Image:
         levels = np.nan_to_num(np.asarray(image)) / (1 / 255 if image.mode == "F" else 257)
         image = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
     return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def _size_to_read(view: View) -> tuple[int, int]:
+    """Return the size that a file is brought to, before any distortion is taken out of it."""
+    if view.lens:
+        return view.lens.size_for(Intrinsics.of(view.camera))
+    return view.camera.width, view.camera.height
 
 
 def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:

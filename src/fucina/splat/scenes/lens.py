@@ -66,7 +66,7 @@ def _series(terms: tuple[float, ...], squared: Array) -> Array | float:
 
 
 class Intrinsics(NamedTuple):
-    """A camera without its pose, as its fields name them."""
+    """A `Camera` without its pose. Equal ones hash alike, so a lens's photographs share caches."""
 
     fx: float
     fy: float
@@ -77,7 +77,7 @@ class Intrinsics(NamedTuple):
 
     @classmethod
     def of(cls, camera: Camera) -> "Intrinsics":
-        return cls(*(getattr(camera, name) for name in cls._fields))
+        return cls(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height)
 
 
 @dataclass(frozen=True)

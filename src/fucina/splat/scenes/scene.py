@@ -1,11 +1,12 @@
 """Posed photographs, and what a reader of any layout hands over."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from fucina.device.buffer import Array
+from fucina.device.buffer import Array, ceil_div
 from fucina.errors import InputError
 from fucina.splat.camera import Camera
 from fucina.splat.scenes.lens import Lens
@@ -24,6 +25,25 @@ class View:
     """What took the file, unless that was a pinhole."""
     mask: Path | None = None
     """An image that is black where the photograph is to be ignored."""
+
+    def resized(self, width: int, height: int) -> "View":
+        return replace(self, camera=self.camera.resized(width, height))
+
+    def shrunk(self, factor: float) -> "View":
+        return replace(self, camera=self.camera.shrunk(factor))
+
+    def within(self, longest_side: float) -> "View":
+        return replace(self, camera=self.camera.within(longest_side))
+
+
+def largest_sides(views: Sequence[View]) -> tuple[int, int]:
+    """Return the width and the height of a canvas that holds any of the views."""
+    return max(view.camera.width for view in views), max(view.camera.height for view in views)
+
+
+def spread(views: Sequence[View], most: int) -> Sequence[View]:
+    """Return at most so many views, evenly apart."""
+    return views[:: ceil_div(len(views), most)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -94,9 +94,8 @@ def _read_views(file: Path, document: dict[str, Any], finder: PhotoFinder) -> di
                 views[_as_path(name)] = photo.view(_camera(settings, photo), distortion, mask)
         except InputError as error:
             raise FormatError(f"{file}, frame {name!r}: {error}") from error
-    if repeats := len(document["frames"]) - len(
-        {_as_path(f["file_path"]) for f in document["frames"]}
-    ):
+    paths = [_as_path(frame["file_path"]) for frame in document["frames"]]
+    if repeats := len(paths) - len(set(paths)):
         log.warning("%s: %d frames repeat a file_path; the last of each is used.", file, repeats)
     return views
 
@@ -134,10 +133,7 @@ def _distortion(file: Path, settings: Mapping[str, Any]) -> Distortion:
 def _camera(settings: ChainMap[str, Any], photo: Photo) -> Camera:
     width = round(_number(settings, "w") or photo.width)
     height = round(_number(settings, "h") or photo.height)
-    fx, fy = (  # A frame's angle overrides the file's length, too.
-        next(filter(None, (_focal_length(scope, axis, side) for scope in settings.maps)), None)
-        for axis, side in (("x", width), ("y", height))
-    )
+    fx, fy = _focal_length(settings, "x", width), _focal_length(settings, "y", height)
     if fx is None and fy is None:
         raise InputError('It has neither "fl_x" nor "camera_angle_x".')
     cx, cy = _number(settings, "cx"), _number(settings, "cy")
@@ -156,13 +152,16 @@ def _camera(settings: ChainMap[str, Any], photo: Photo) -> Camera:
     )
 
 
-def _focal_length(settings: Mapping[str, Any], axis: str, side: int) -> float | None:
-    if length := _number(settings, f"fl_{axis}"):
-        return length
-    angle = _number(settings, f"camera_angle_{axis}")
-    if angle and not 1e-6 < angle < math.pi:
-        raise InputError(f'"camera_angle_{axis}" must be in radians, under π, not {angle}.')
-    return side / 2 / math.tan(angle / 2) if angle else None
+def _focal_length(settings: ChainMap[str, Any], axis: str, side: int) -> float | None:
+    """The frame is asked for a length and then an angle, before the file is asked for either."""
+    for scope in settings.maps:
+        if length := _number(scope, f"fl_{axis}"):
+            return length
+        if angle := _number(scope, f"camera_angle_{axis}"):
+            if not 1e-6 < angle < math.pi:
+                raise InputError(f'"camera_angle_{axis}" must be in radians, under π, not {angle}.')
+            return side / 2 / math.tan(angle / 2)
+    return None
 
 
 def _number(settings: Mapping[str, Any], name: str) -> float | None:

@@ -41,7 +41,7 @@ _WORKING_BYTES = 4 * (sum(ROWS[:2]) + 5)  # The spare tables, and refinement's c
 
 
 class Held(NamedTuple):
-    """The same on a device, in its layout."""
+    """`Tables` on a device, in its layout, for any number of models to start from."""
 
     splats: int
     buffers: tuple[Buffer, ...]
@@ -160,6 +160,7 @@ class Model:
         self._spares = [device.allocate(b.shape, b.dtype) for b in (self.parameters, self.moments)]
         self._columns = [device.allocate((capacity,), np.float32) for _ in Survey._fields]
         self._parents = device.allocate((capacity,), np.int32)
+        # With host decay, the logits on their way out and back; else the decay alone.
         self._fading = device.allocate((capacity if self._host_decay else 1,), np.float32)
         common = {
             "state": self._canvas.state,

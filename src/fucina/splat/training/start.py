@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fucina.device.buffer import Array
+from fucina.device.buffer import Array, ceil_div
 from fucina.progress import log
 from fucina.splat.camera import Camera
+from fucina.splat.morton import morton_order
 from fucina.splat.scenes import Points, View
+from fucina.splat.scenes.images import read_views
 from fucina.splat.splats import SH_0, Splats, unit_vectors
 from fucina.splat.training.recipe import Recipe, Settings
-from fucina.splat.training.targets import read_views
 
 _LEAST_POINTS = 16
 _SAMPLED_VIEWS = 48
 _SAMPLED_SIDE = 200
 _CANDIDATES_PER_SPLAT = 10
+_CELLS_A_SIDE = 1024
 
 
 def initial_splats(
@@ -29,7 +31,9 @@ def initial_splats(
         points = _random_points(views, min(recipe.random_splats, pixels // 8 + 1), random)
         usable = np.arange(len(points.positions))
     kept = random.permutation(usable)[: recipe.budget(settings, [view.camera for view in views])]
-    kept = kept[_morton_order(points.positions[kept])]
+    # Each axis is cut by rank, so that far outliers do not crowd the rest into one cell.
+    ranks = points.positions[kept].argsort(axis=0).argsort(axis=0)
+    kept = kept[morton_order(ranks * _CELLS_A_SIDE // len(kept))]
     means = points.positions[kept]
     size = _box_side(means)
     spacing = np.clip(_spacing(means), 1e-4 * size, 0.1 * size)
@@ -73,16 +77,11 @@ def _box_side(means: Array) -> float:
 
 def _random_points(views: Sequence[View], count: int, random: np.random.Generator) -> Points:
     """Scatter points along the rays of pixels that show something, in those pixels' colours."""
-    views = [views[i] for i in random.permutation(len(views))[:_SAMPLED_VIEWS]]
-    cameras = [
-        view.camera.shrunk(
-            max(view.camera.width / _SAMPLED_SIDE, view.camera.height / _SAMPLED_SIDE, 1)
-        )
-        for view in views
-    ]
-    pictures = list(read_views(views, cameras))
+    sampled = random.permutation(len(views))[:_SAMPLED_VIEWS]
+    views = [views[index].within(_SAMPLED_SIDE) for index in sampled]
+    cameras, pictures = [view.camera for view in views], list(read_views(views))
     distance = _subject_distance(cameras)
-    each = -(-count * _CANDIDATES_PER_SPLAT // len(views))
+    each = ceil_div(count * _CANDIDATES_PER_SPLAT, len(views))
     has_silhouettes = any((picture[..., 3] == 0).any() for picture in pictures)
     rays = [
         _along_rays(camera, picture, each, distance, has_silhouettes, random)
@@ -118,18 +117,16 @@ def _along_rays(
     is_object: bool,
     random: np.random.Generator,
 ) -> tuple[Array, Array]:
+    """Return the positions and colours of random points, about `distance` from one camera."""
     shown = np.flatnonzero(picture[..., 3])
     pixels = random.choice(shown if len(shown) else picture[..., 3].size, count)
     rows, columns = np.divmod(pixels, camera.width)
-    x = (columns + random.random(count) - camera.cx) / camera.fx
-    y = (rows + random.random(count) - camera.cy) / camera.fy
+    places = np.column_stack([columns + random.random(count), rows + random.random(count)])
     if is_object:
-        depths = distance * random.uniform(0.4, 1.8, (count, 1))
+        depths = distance * random.uniform(0.4, 1.8, count)
     else:  # The background may be at any distance, so spread them evenly in disparity.
-        depths = distance / random.uniform(0.03, 1.6, (count, 1))
-    local = np.column_stack([x, y, np.ones(count)]) * depths
-    positions = local @ np.linalg.inv(camera.world_to_camera[:3, :3]).T + camera.eye
-    return positions, picture[rows, columns, :3] / 255
+        depths = distance / random.uniform(0.03, 1.6, count)
+    return camera.unproject(places, depths), picture[rows, columns, :3] / 255
 
 
 def _within_silhouettes(
@@ -144,15 +141,6 @@ def _within_silhouettes(
         kept = kept[~framed | (picture[rows, columns, 3] > 0)]
     central: Array = kept[framings[kept] >= 0.6 * framings[kept].max(initial=0)]
     return central
-
-
-def _morton_order(positions: Array) -> Array:
-    """Each axis is cut by rank, so that far outliers do not crowd the rest into one cell."""
-    cells = positions.argsort(axis=0).argsort(axis=0) * 1024 // len(positions)
-    codes = np.zeros(len(positions), np.int64)
-    for bit in range(10):
-        codes |= (cells >> bit & 1) @ (1, 2, 4) << 3 * bit
-    return codes.argsort(kind="stable")
 
 
 def _spacing(positions: Array, window: int = 12) -> Array:

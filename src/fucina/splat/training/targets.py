@@ -1,38 +1,20 @@
 """The photographs on the device: 8 bits a channel, in a pool of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from fucina.device import Device
 from fucina.device.buffer import Array, Shape
-from fucina.device.host import available_memory, usable_cores
-from fucina.splat.camera import Camera
-from fucina.splat.kernels.canvas import planes_for
+from fucina.device.host import available_memory
+from fucina.splat.kernels.canvas import as_planes, planes_for
 from fucina.splat.kernels.variants import TARGET_UPLOAD
-from fucina.splat.scenes import View
-from fucina.splat.scenes.images import read_mask, read_pixels
+from fucina.splat.scenes import View, largest_sides
+from fucina.splat.scenes.images import read_mask, read_pixels, reader_threads
 
 POOL_BYTES = 4 << 30
 _MOST_AHEAD = 32
-_MOST_READERS = 16  # Each holds a whole decoded photograph.
-
-
-def read_views(views: Sequence[View], cameras: Sequence[Camera]) -> Iterator[Array]:
-    """Yield each view's pixels at the size of its camera, decoding a few side by side."""
-    if not views:
-        return
-    threads = min(usable_cores(), _MOST_READERS)
-    widths, heights = [c.width for c in cameras], [c.height for c in cameras]
-    with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(views), 4 * threads):
-            batch = slice(first, first + 4 * threads)
-            yield from pool.map(read_pixels, views[batch], widths[batch], heights[batch])
-
-
-def largest_sides(views: Sequence[View]) -> tuple[int, int]:
-    return max(view.camera.width for view in views), max(view.camera.height for view in views)
 
 
 class TargetPool:
@@ -55,7 +37,8 @@ class TargetPool:
             nbytes = min(POOL_BYTES, (device.free_bytes() if resident else available_memory()) // 4)
         if resident:
             nbytes = min(nbytes, device.largest_operand)
-        fitting = int(np.clip(nbytes // ((4 + masked) * rows * pitch), 1, len(views)))
+        view_bytes = (4 + masked) * rows * pitch  # A mask is a fifth plane.
+        fitting = int(np.clip(nbytes // view_bytes, 1, len(views)))
         self.holds_all, self.resident = fitting == len(views), resident
         self.ahead = 0 if self.holds_all else min(fitting // 4, _MOST_AHEAD)
         """How many views may be read ahead."""
@@ -67,7 +50,7 @@ class TargetPool:
         self._device, self._views = device, views
         self._shrink = 1
         self._slot_of: dict[int, int] = {}  # In the order of their latest use.
-        self._threads = min(usable_cores(), _MOST_READERS)
+        self._threads = reader_threads()
         self._readers = ThreadPoolExecutor(self._threads, "fucina-photographs")
         self._reading: dict[tuple[int, int], Future[Array]] = {}
 
@@ -118,16 +101,8 @@ class TargetPool:
 
 def _read_planes(view: View, shrink: int, shape: Shape) -> Array:
     """A fifth plane is the mask."""
-    camera = view.camera.shrunk(shrink)
-    planes = as_planes(read_pixels(view, camera.width, camera.height), shape)
+    view = view.shrunk(shrink)
+    planes = as_planes(read_pixels(view), shape)
     if len(planes) > 4:
-        planes[4, : camera.height, : camera.width] = read_mask(view, camera.width, camera.height)
-    return planes
-
-
-def as_planes(pixels: Array, shape: Shape) -> Array:
-    """Turn [height, width, channels] into planes of `shape`, padded with zeros."""
-    planes = np.zeros(shape, pixels.dtype)
-    height, width, channels = pixels.shape
-    planes[:channels, :height, :width] = pixels.transpose(2, 0, 1)
+        planes[4, : view.camera.height, : view.camera.width] = read_mask(view)
     return planes

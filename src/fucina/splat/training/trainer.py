@@ -8,7 +8,7 @@ import numpy as np
 from fucina.device import Buffer, Device, Program
 from fucina.device.buffer import Array
 from fucina.device.kernel import ContractError
-from fucina.errors import InputError, format_bytes
+from fucina.errors import format_bytes
 from fucina.evidence.variants import Choices
 from fucina.progress import log
 from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
@@ -17,12 +17,12 @@ from fucina.splat.kernels.launcher import Launcher
 from fucina.splat.kernels.layout import EXPOSURE, STEP, VISIT
 from fucina.splat.kernels.pipeline import Pipeline, room_for_pairs
 from fucina.splat.kernels.work import record
-from fucina.splat.scenes import Points, View
+from fucina.splat.scenes import Points, View, largest_sides
 from fucina.splat.training.model import Held, Model, Tables
 from fucina.splat.training.recipe import Recipe, Schedule, Settings
 from fucina.splat.training.refinement import choose_parents
 from fucina.splat.training.start import initial_splats, scene_size, warn_of_awkward_units
-from fucina.splat.training.targets import TargetPool, largest_sides
+from fucina.splat.training.targets import TargetPool
 
 _PLANNED_STEPS = 256
 _GROWTH_SHARE = 0.7
@@ -53,8 +53,9 @@ class Snapshot:
 
 
 class Trainer:
-    """`pairs` and `targets` change how much memory it starts with, and none of its results.
+    """Goes on from a snapshot.
 
+    `pairs` and `targets` change how much memory it starts with, and none of its results.
     `held` is the snapshot's tables, where they are on the device already.
     """
 
@@ -94,12 +95,8 @@ class Trainer:
         self._record(pairs)
 
     def require_edits_used(self) -> None:
-        kernels = {x.kernel.name for x in (*self.program.launches, *self.model.launches())}
-        if unused := sorted(self._launcher.choices.edits.keys() - kernels):
-            raise InputError(
-                f"With these variants, training has no kernel {unused[0]} for a file to replace. "
-                f"It has {', '.join(sorted(kernels))}."
-            )
+        launches = (*self.program.launches, *self.model.launches())
+        self._launcher.choices.require_kernels({launch.kernel.name for launch in launches})
 
     @property
     def finished(self) -> bool:
@@ -138,15 +135,18 @@ class Trainer:
             return self.targets.fetch(wanted, self.schedule.shrink(self.step))
 
     def _replay(self, plan: Array, slots: list[int]) -> None:
+        """Run a plan's steps. After an overflow, make room and run those that were not counted."""
         device, canvas, resident = self._device, self.canvas, self.targets.resident
         plan["target"] = slots if resident else 0
         last, stop = plan[-1], self.step + len(plan)
         while len(plan):
-            device.write(self._plan, plan[np.arange(_PLANNED_STEPS) % len(plan)])
+            # The plan repeats to the end of its buffer, so that a further replay is a real step.
+            repeated = np.arange(_PLANNED_STEPS) % len(plan)
+            device.write(self._plan, plan[repeated])
             device.write(canvas.step, plan[:1])
             if self._exposures:
                 visits = self.schedule.visits(stop - len(plan), stop)
-                device.write(self._exposures.visits, visits[np.arange(_PLANNED_STEPS) % len(plan)])
+                device.write(self._exposures.visits, visits[repeated])
             for count in ("steps", "overflow"):
                 device.write(canvas.count(count), np.zeros(1, np.int32))
             for slot in slots:
@@ -159,11 +159,13 @@ class Trainer:
                 self._record(room_for_pairs(int(state["pairs_needed"]), device, self._launcher))
             elif len(plan):
                 raise ContractError("finish_step did not count every step")
-        errors = device.read(canvas.errors).sum(axis=0, dtype=np.float64)
-        self.loss = float(
-            errors[:3].sum(axis=0) @ (last["l1_weight"], last["ssim_weight"])
-            + errors[3, 0] * last["alpha_weight"]
-        )
+        self.loss = self._loss_of(last)
+
+    def _loss_of(self, step: Array) -> float:
+        """Weigh the errors that the latest step left on the canvas."""
+        errors = self._device.read(self.canvas.errors).sum(axis=0, dtype=np.float64)
+        of_colours = errors[:3].sum(axis=0) @ (step["l1_weight"], step["ssim_weight"])
+        return float(of_colours + errors[3, 0] * step["alpha_weight"])
 
     def refine(self) -> None:
         """Prune, split and fade, as after this step."""

@@ -49,10 +49,9 @@ class _Photo:
     """A view at the panel's size."""
 
     def __init__(self, view: View) -> None:
-        self.view, full = view, view.camera
-        self.camera = full.shrunk(max(full.width / _PANEL_SIDE, full.height / _PANEL_SIDE, 1))
-        self.image = premultiply(read_pixels(view, self.camera.width, self.camera.height))
-        self.kept = read_mask(view, self.camera.width, self.camera.height)
+        small = view.within(_PANEL_SIDE)
+        self.view, self.camera = view, small.camera
+        self.image, self.kept = premultiply(read_pixels(small)), read_mask(small)
 
 
 class LiveView:
@@ -61,7 +60,8 @@ class LiveView:
     def __init__(self, device: Device, trainer: Trainer, scene: Scene, port: int) -> None:
         self._trainer, self._views = trainer, scene.views("train")
         splats, cameras = trainer.model.splats(), [view.camera for view in self._views]
-        self._renderer = Renderer(device, splats.select(np.arange(1)), LARGEST_SIDE, LARGEST_SIDE)
+        # It starts with one splat, since `look` has it follow the trainer's own buffer.
+        self._renderer = Renderer(device, splats.select([0]), LARGEST_SIDE, LARGEST_SIDE)
         unseen = scene.splits.get("val") or scene.splits.get("test")
         self._scored, self._compared = _Photo((unseen or self._views)[0]), _Photo(self._views[0])
         bearings = Bearings.of_cameras(cameras, splats.means)

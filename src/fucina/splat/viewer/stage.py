@@ -71,10 +71,8 @@ class Stage:
         """Draw each as a pyramid. They are one set of lines, since there may be thousands."""
         lines = []
         for camera in cameras:
-            x = (np.array([0, 1, 1, 0]) * camera.width - camera.cx) / camera.fx
-            y = (np.array([0, 0, 1, 1]) * camera.height - camera.cy) / camera.fy
-            rays = np.c_[x, y, np.ones(4)] @ camera.world_to_camera[:3, :3]
-            corners = camera.eye + 0.04 * self._bearings.distance * rays
+            frame = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (camera.width, camera.height)
+            corners = camera.unproject(frame, 0.04 * self._bearings.distance)
             lines += [(camera.eye, corner) for corner in corners]
             lines += zip(corners, np.roll(corners, 1, axis=0), strict=True)
         drawn = self.server.scene.add_line_segments(
@@ -96,16 +94,15 @@ class Stage:
     def _draw_for(self, client: viser.ClientHandle, shown: _Shown, renews: bool) -> bool:
         eye, now = client.camera, time.monotonic()
         state = (*eye.wxyz, *eye.position, eye.fov, eye.image_width, eye.image_height, self.level)
+        is_stale = not shown.is_full or (renews and shown.edition != self.edition)
         if moves := state != shown.state:
             shown.state, shown.since = state, now
-        elif now - shown.since < _SETTLING_SECONDS or (
-            shown.is_full and not (renews and shown.edition != self.edition)
-        ):
+        elif now - shown.since < _SETTLING_SECONDS or not is_stale:
             return False
         shown.is_full, shown.edition = not moves, self.edition
         # A window may have no size, and a camera may stand inside too many splats.
         with suppress(InputError, CapacityError):
-            camera = camera_of(eye, self._moving_side if moves else LARGEST_SIDE)
+            camera = _camera_of(eye, self._moving_side if moves else LARGEST_SIDE)
             picture = over_background(self._renderer.render(camera), self.level)
             client.scene.set_background_image(picture, "jpeg", jpeg_quality=70 if moves else 92)
         if moves:
@@ -120,12 +117,11 @@ class Stage:
                 eye.position, eye.look_at, eye.up_direction = home.eye, home.centre, home.up
 
 
-def camera_of(eye: viser.CameraHandle, longest_side: float) -> Camera:
+def _camera_of(eye: viser.CameraHandle, longest_side: float) -> Camera:
     pose = viser.transforms.SE3(np.concatenate([eye.wxyz, eye.position])).inverse().as_matrix()
     width, height = eye.image_width, eye.image_height
     focal = height / 2 / math.tan(max(eye.fov, 1e-3) / 2)
-    camera = Camera(pose, focal, focal, width / 2, height / 2, width, height)
-    return camera.shrunk(max(width / longest_side, height / longest_side, 1))
+    return Camera(pose, focal, focal, width / 2, height / 2, width, height).within(longest_side)
 
 
 def show(device: Device, splats: Splats, bearings: Bearings, title: str, port: int) -> None:
