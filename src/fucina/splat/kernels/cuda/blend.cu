@@ -57,7 +57,7 @@ template <int RUN, typename Blend> INLINE void walk(const Operands &op, Tile &ti
         __syncwarp(); // The last batch has been read.
         store_record(footprints + lane_index(), footprint);
         splats[lane_index()] = splat;
-        __syncwarp();
+        __syncwarp(); // The batch is whole.
         splat = later_splat;
         footprint = footprint_of(splat);
         later_splat = splat_at(first + 2 * WARP);
@@ -168,7 +168,7 @@ INLINE void flush(const Operands &op, Exchange &exchange, const int *splats,
     UNROLL for (int field = 0; field < SUM_FIELDS; field++) {
         parts[lane_index() * SUM_FIELDS + field] = totals[field].sum;
     }
-    __syncwarp();
+    __syncwarp(); // Every lane's parts are in.
     UNROLL for (int first = 0; first < RUN * SUM_FIELDS; first += WARP) {
         const int place = first + lane_index();
         if (place < RUN * SUM_FIELDS) {
@@ -203,7 +203,7 @@ INLINE void blend_tile(const Operands &op, Tile &tile, PixelGradient (&pixels)[O
             hits[i] = make_float4(weights[0], by_power[0], weights[1], by_power[1]);
         }
         UNROLL for (int i = 0; i < RUN; i++) { exchange.hits[i][lane_index()] = hits[i]; }
-        __syncwarp();
+        __syncwarp(); // Lanes read each other's hits.
         Running totals[SUM_FIELDS] = {};
         const Footprint f = load_record(footprints + lane_index() % RUN);
         if (scores)

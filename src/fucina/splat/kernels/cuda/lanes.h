@@ -71,7 +71,7 @@ template <int BLOCK, typename T> INLINE T block_exclusive_sum(T value, T &total)
     __syncthreads(); // An earlier call's readers have finished.
     if (lane_index() == WARP - 1)
         of_warp[warp_index()] = inclusive;
-    __syncthreads();
+    __syncthreads(); // Every warp's sum is in.
     T before = inclusive - value;
     total = 0;
     UNROLL for (int warp = 0; warp < BLOCK / WARP; warp++) {

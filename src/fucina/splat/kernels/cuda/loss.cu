@@ -61,7 +61,7 @@ INLINE void publish(Shared &shared, bool has_run, int row, int column, bool down
             }
         }
     }
-    __syncthreads();
+    __syncthreads(); // It is whole again.
 }
 
 INLINE bool in_image(const Step *step, int x, int y) {

@@ -12,13 +12,13 @@ INLINE int class_of(const Operands &op, int tile) {
 KERNEL void __launch_bounds__(THREADS) order_tiles(const Operands op) {
     __shared__ int places[THREADS];
     places[threadIdx.x] = 0;
-    __syncthreads();
+    __syncthreads(); // The counts are cleared before anyone adds to them.
     for (int tile = threadIdx.x; tile < op.tiles; tile += THREADS)
         atomicAdd(places + class_of(op, tile), 1);
-    __syncthreads();
+    __syncthreads(); // The counts are final.
     int unused;
     places[threadIdx.x] = block_exclusive_sum<THREADS>(places[threadIdx.x], unused);
-    __syncthreads();
+    __syncthreads(); // Each has become its class's start.
     for (int tile = threadIdx.x; tile < op.tiles; tile += THREADS)
         op.tile_order[atomicAdd(places + class_of(op, tile), 1)] = tile;
 }

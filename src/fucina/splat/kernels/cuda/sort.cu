@@ -20,12 +20,12 @@ KERNEL void __launch_bounds__(THREADS) count_digits(const Operands op) {
         keys[i] = op.keys[first + min(i * THREADS + (int)threadIdx.x, size - 1)];
     }
     counts[threadIdx.x] = 0;
-    __syncthreads();
+    __syncthreads(); // The counts are cleared before anyone adds to them.
     UNROLL for (int i = 0; i < KEYS_PER_THREAD; i++) {
         if (i * THREADS + (int)threadIdx.x < size)
             atomicAdd(counts + digit_of(keys[i], op.shift), 1);
     }
-    __syncthreads();
+    __syncthreads(); // All have added.
     op.digit_counts[threadIdx.x * op.chunks + blockIdx.x] = counts[threadIdx.x];
 }
 
@@ -83,7 +83,7 @@ KERNEL void __launch_bounds__(THREADS) scatter_digits(const Operands op) {
     const int digit = threadIdx.x, digit_total = op.digit_totals[digit];
     const int in_earlier_chunks = op.digit_counts[digit * op.chunks + blockIdx.x];
     UNROLL for (int i = 0; i < DIGITS; i += WARP) { starts[warp_index()][i + lane_index()] = 0; }
-    __syncwarp();
+    __syncwarp(); // The warp's counts are cleared.
     UNROLL for (int i = 0; i < KEYS_PER_THREAD; i++) {
         ranks[i] = rank_in_warp(digit_of(keys[i], shift), starts[warp_index()]);
     }
@@ -99,14 +99,14 @@ KERNEL void __launch_bounds__(THREADS) scatter_digits(const Operands op) {
         starts[warp][digit] = start;
         start += here;
     }
-    __syncthreads();
+    __syncthreads(); // The starts are final.
 
     UNROLL for (int i = 0; i < KEYS_PER_THREAD; i++) {
         const int place = starts[warp_index()][digit_of(keys[i], shift)] + ranks[i];
         chunk_keys[place] = keys[i];
         chunk_values[place] = values[i];
     }
-    __syncthreads();
+    __syncthreads(); // The chunk is in order.
     UNROLL for (int i = 0; i < KEYS_PER_THREAD; i++) {
         const int place = i * THREADS + threadIdx.x;
         if (place < size) {

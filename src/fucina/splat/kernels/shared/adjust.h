@@ -1,5 +1,4 @@
-// Brings a render nearer to its photograph before the loss, and takes the gradient back through
-// that.
+// Brings a render nearer to its photograph before the loss, and takes the gradient back again.
 //
 // With EXPOSED, each colour is multiplied by the photograph's own gain. With MASKED, an ignored
 // pixel is replaced by the photograph's, so that it adds no error, and its gradient is zero.

@@ -170,8 +170,8 @@ INLINE void keep_statistics(float *statistics, const Projection *p, const Step *
 #endif
 
 INLINE void run_item(const Operands *op, int first) {
-    const Step copy = *op->step,
-               *step = &copy; // Else each store would make its fields be reloaded.
+    const Step copy = *op->step; // Else each store would make its fields be reloaded.
+    const Step *step = &copy;
     const int64_t place = place_of(first, PARAMETER_ROWS);
     const Gaussian g = load_gaussian(op->parameters + place);
     const LaneSums sums = take_sums(op, first);

@@ -81,7 +81,7 @@ fn flush(first: u32, totals: Totals) {
     workgroupBarrier(); // The hits have been read.
     #unroll
     for (var i = 0u; i < 3; i++) { hits[3 * thread + i] = totals[i].sum; }
-    workgroupBarrier();
+    workgroupBarrier(); // Every thread's totals are in.
     #unroll
     for (var start = 0u; start < RUN * SUM_FIELDS; start += THREADS) {
         let index = (start + thread) / SUM_FIELDS;
@@ -103,7 +103,7 @@ fn blend_run(first: u32) {
     for (var i = 0u; i < RUN; i++) { own[i] = hit_backward(from_quads(batch[first + i])); }
     #unroll
     for (var i = 0u; i < RUN; i++) { hits[i * HITS_STRIDE + thread] = own[i]; }
-    workgroupBarrier();
+    workgroupBarrier(); // Threads read each other's hits.
     let f = from_quads(batch[first + thread % RUN]);
     var totals: Totals;
     if (op.step[0].scores != 0) {

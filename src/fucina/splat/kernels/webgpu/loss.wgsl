@@ -127,7 +127,7 @@ fn publish(run: Run, outputs: Outputs) {
             cells[cell_at(run.first) + i * cell_at(run.direction)] = outputs[i];
         }
     }
-    workgroupBarrier();
+    workgroupBarrier(); // They are whole again.
 }
 
 // Returns SSIM's derivatives by the means of x, of the squares and of the product; then SSIM.

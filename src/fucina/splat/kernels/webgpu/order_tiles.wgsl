@@ -32,10 +32,10 @@ fn take_places(listing: bool) {
 
 fn order_tiles() {
     atomicStore(&places[thread], 0);
-    workgroupBarrier();
+    workgroupBarrier(); // The counts are cleared before anyone adds to them.
     take_places(false);
-    workgroupBarrier();
+    workgroupBarrier(); // The counts are final.
     atomicStore(&places[thread], scan(atomicLoad(&places[thread])).before);
-    workgroupBarrier();
+    workgroupBarrier(); // Each has become its class's start.
     take_places(true);
 }

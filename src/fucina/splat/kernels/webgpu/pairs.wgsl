@@ -112,7 +112,7 @@ fn emit_pairs() {
     }
     let slots = scan(columns.end - columns.first);
     first_slots[thread] = slots.before;
-    workgroupBarrier();
+    workgroupBarrier(); // Threads read each other's owners and slots.
 
     for (var first_slot = 0u; first_slot < slots.total; first_slot += THREADS) {
         let slot = min(first_slot + thread, slots.total - 1);

@@ -25,14 +25,14 @@ fn count_digits() {
         keys[i] = op.keys[min(first + i * THREADS, count - 1)];
     }
     atomicStore(&histogram[thread], 0);
-    workgroupBarrier();
+    workgroupBarrier(); // The histogram is cleared before anyone adds to it.
     #unroll
     for (var i = 0u; i < KEYS_PER_THREAD; i++) {
         if (first + i * THREADS < count) {
             atomicAdd(&histogram[(keys[i] >> op.shift) % DIGITS], 1);
         }
     }
-    workgroupBarrier();
+    workgroupBarrier(); // All have added.
     op.counts[thread * op.chunks + block.x] = atomicLoad(&histogram[thread]);
 }
 
@@ -121,13 +121,13 @@ fn scatter_digits() {
     for (var i = 0u; i < KEYS_PER_THREAD; i++) { places[i] = rank_in_team(digit_of(keys[i])); }
     workgroupBarrier(); // The counts are final.
     place_digit(in_earlier_digits, in_earlier_chunks);
-    workgroupBarrier();
+    workgroupBarrier(); // The starts are final.
     #unroll
     for (var i = 0u; i < KEYS_PER_THREAD; i++) {
         places[i] += starts[thread / TEAM][digit_of(keys[i])];
         in_order[places[i]] = keys[i];
     }
-    workgroupBarrier();
+    workgroupBarrier(); // The keys are in order.
 
     var outputs: array<u32, KEYS_PER_THREAD>;
     #unroll
@@ -139,7 +139,7 @@ fn scatter_digits() {
     workgroupBarrier(); // The keys have been read.
     #unroll
     for (var i = 0u; i < KEYS_PER_THREAD; i++) { in_order[places[i]] = values[i]; }
-    workgroupBarrier();
+    workgroupBarrier(); // The values are in order.
     #unroll
     for (var i = 0u; i < KEYS_PER_THREAD; i++) {
         let place = i * THREADS + thread;

@@ -63,7 +63,7 @@ fn walk() {
     for (var first = first_pair; first < end_pair; first += THREADS) {
         batch[thread] = footprint; // The last batch was read before the last vote.
         batch_splats[thread] = splat;
-        workgroupBarrier();
+        workgroupBarrier(); // The batch is whole.
         splat = later_splat;
         footprint = fetch(splat);
         later_splat = splat_at(first + 2 * THREADS);

@@ -14,7 +14,7 @@ fn scan(value: u32) -> Scanned {
     let inclusive = subgroupInclusiveAdd(value);
     workgroupBarrier(); // An earlier call's readers have finished.
     if (lane == lanes - 1) { partial_sums[subgroup] = inclusive; }
-    workgroupBarrier();
+    workgroupBarrier(); // Every subgroup's sum is in.
     var sums = vec2u(0);
     for (var other = lane; other < subgroups; other += lanes) {
         sums += partial_sums[other] * vec2u(u32(other < subgroup), 1);
@@ -28,7 +28,7 @@ fn add_up(value: f32) -> f32 {
     let part = subgroupAdd(value);
     workgroupBarrier(); // An earlier call's readers have finished.
     if (lane == 0) { partial_sums[subgroup] = bitcast<u32>(part); }
-    workgroupBarrier();
+    workgroupBarrier(); // Every subgroup's sum is in.
     var total = 0.0;
     for (var other = lane; other < subgroups; other += lanes) {
         total += bitcast<f32>(partial_sums[other]);
@@ -44,7 +44,7 @@ var<workgroup> partial_sums: array<u32, THREADS>;
 fn from_earlier_thread(value: u32, distance: u32) -> u32 {
     workgroupBarrier(); // An earlier call's readers have finished.
     partial_sums[thread] = value;
-    workgroupBarrier();
+    workgroupBarrier(); // Every value is in.
     return select(0, partial_sums[(thread - distance) % THREADS], thread >= distance);
 }
 
@@ -82,8 +82,8 @@ fn in_any_thread(condition: bool) -> bool {
     let votes = condition;
 #endif
     if (thread == 0) { atomicStore(&any_vote, 0); }
-    workgroupBarrier();
+    workgroupBarrier(); // The vote is cleared before anyone casts one.
     if (votes) { atomicStore(&any_vote, 1); }
-    workgroupBarrier();
+    workgroupBarrier(); // All have voted.
     return atomicLoad(&any_vote) != 0;
 }
