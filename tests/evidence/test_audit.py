@@ -123,25 +123,24 @@ def test_a_gain_that_noise_may_hide_is_not_called_worthless(clock):
     assert tiers(result) == {"sort=device": "not measured"}
 
 
-def test_a_variant_that_cannot_run_does_not_stop_it(clock, monkeypatch):
+def without_room(monkeypatch, stage_name, variant):
     def start(workload, choices):
-        if choices["sort"] == "host":
+        if choices[stage_name] == variant:
             raise UnsupportedError("No room in /home/someone/scenes/lego.")
         return PlantedRun(workload, choices)
 
     monkeypatch.setattr(Planted, "start", start)
+
+
+def test_a_variant_that_cannot_run_does_not_stop_it(clock, monkeypatch):
+    without_room(monkeypatch, "sort", "host")
     workload = planted(clock())
     last = audit(workload, workload.defaults, LIMITS, budget=60).trials[-1]
     assert (last.tier, last.reason) == ("not measured", "it could not run: No room in lego.")
 
 
 def test_only_what_beat_the_default_replaces_it(clock, monkeypatch):
-    def start(workload, choices):
-        if choices["backward"] == "tile":
-            raise UnsupportedError("No room.")
-        return PlantedRun(workload, choices)
-
-    monkeypatch.setattr(Planted, "start", start)
+    without_room(monkeypatch, "backward", "tile")
     workload = planted(clock())
     result = audit(workload, workload.defaults.plainest(), LIMITS, budget=120)
     assert tiers(result)["backward=warp"] == "needs a full run"
@@ -183,6 +182,37 @@ def test_the_report_stands_alone_and_keeps_names_as_text(clock, budget):
     assert not {"src", "href", "onerror"} & page.attributes
     assert page.tags.count("circle") == (12 if budget == 60 else 0)
     assert json.loads(record.to_json())["subject"]["name"] == name
+
+
+def test_a_record_has_the_keys_of_version_1(clock):
+    """They are fields of dataclasses, so renaming one would change the stored format."""
+    workload = planted(clock())
+    start = workload.defaults.plainest()
+    result = audit(workload, start, LIMITS, budget=120)
+    record = json.loads(record_of("audit", workload, start, result, Contention()).to_json())
+    results = record["results"]
+    made, together = results["profile"], results["together"]
+    expected = {
+        "format version kind scope machine variants subject results contention fucina date": record,
+        "backend hardware driver compiler": record["machine"],
+        "name weights digests settings": record["subject"],
+        "contended other_cores other_gpu notes": record["contention"],
+        "version commit sources": record["fucina"],
+        "profile trials together accepted ceilings budget seconds": results,
+        "stage variant summary tier reason baseline share kernel_gain predicted_gain comparison": (
+            results["trials"][0]
+        ),
+        "row share bound of_limit gain": results["ceilings"][0],
+        "round rounds seconds overhead limits rows": made,
+        "value low high": made["overhead"],
+        "bytes_per_second operations_per_second launch_seconds": made["limits"],
+        "kind name shape calls seconds share hidden_seconds bytes operations of_memory "
+        "of_arithmetic of_limit bound": made["rows"][0],
+        "changes risk timing gates verdict reason": together,
+        "finding change pairs seconds": together["timing"],
+        "name outcome detail": together["gates"][0],
+    }
+    assert [" ".join(part) for part in expected.values()] == list(expected)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -108,6 +108,19 @@ class Turns:
         next(case for case in LLM.cases("cpu") if case.name.startswith("turns")).run(harness)
 
 
+class Unopenable:
+    def __call__(self):
+        raise CapacityError("No memory.")
+
+
+def test_a_plan_that_cannot_open_gives_every_case_its_reason():
+    tasks = [Task(LLM, Case("", Turns()), Choices(()))] * 2
+    results = run_apart(Unopenable(), tasks, processes=1)
+    assert [(each.outcome, each.detail) for each in results] == [
+        ("could not run", "No memory.")
+    ] * 2
+
+
 def test_a_crash_or_a_hang_fails_one_case_and_the_rest_go_on(monkeypatch):
     def apart(*statements):
         tasks = [Task(LLM, Case("", Turns()), after_turns(each).base) for each in statements]

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from fucina.errors import FormatError
-from fucina.evidence import qualification
 from fucina.evidence.check import Result
 from fucina.evidence.contention import Contention
-from fucina.evidence.records import Machine, Record, read_record, without_folders
+from fucina.evidence.records import Machine, Record, without_folders
 from fucina.evidence.workload import Subject
+from tests.evidence import qualification
+from tests.evidence.qualification import read_record
 
 ROOT = Path(__file__).parents[2]
 KERNEL = Result("llm", "product", "kernel", {}, "passed")
@@ -106,7 +107,7 @@ def test_messages_lose_their_folders():
 
 def test_the_table_in_the_docs_is_that_of_the_committed_records():
     page = ROOT / "docs" / "evidence.md"
-    mend = "python -m fucina.evidence.qualification records docs/evidence.md"
+    mend = "python -m tests.evidence.qualification records docs/evidence.md"
     assert page.read_text(encoding="utf-8") == qualification.with_table(page, ROOT / "records"), (
         mend
     )

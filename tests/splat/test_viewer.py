@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, contextmanager
 
@@ -59,9 +60,12 @@ def serving(*words):
         text=True,
         env=environment,
     ) as process:
+        watchdog = threading.Timer(5 * PATIENCE, process.kill)  # It ends any read of its stderr.
+        watchdog.start()
         try:
             yield process, next(line.split()[-1] for line in process.stderr if "http://" in line)
         finally:
+            watchdog.cancel()
             process.kill()
 
 
@@ -104,10 +108,8 @@ def test_the_browser_shows_our_frames_and_steers(small_scene, cpu, tmp_path, pag
 
 
 def test_training_shows_live_and_pauses(small_scene, tmp_path, page):
-    with serving("train", small_scene, "-o", tmp_path, "--view", "--steps", 10**6) as (
-        run,
-        address,
-    ):
+    words = ("train", small_scene, "-o", tmp_path, "--view", "--steps", 10**6)
+    with serving(*words) as (run, address):
         page.goto(address)
         status = page.get_by_text(re.compile(r"Step [\d,]+ of 1,000,000"))
         expect(status).not_to_have_text(status.inner_text())

@@ -84,8 +84,7 @@ def test_a_profile_accounts_for_a_round_and_a_variant_passes_its_gates(
 def fucina(*arguments, **environment):
     command = [sys.executable, "-m", "fucina", *map(str, arguments), "--device", "webgpu", "--json"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
-    return json.loads(result.stdout)
+    return json.loads(subprocess.check_output(command, env=environment, timeout=3600))
 
 
 @pytest.mark.slow

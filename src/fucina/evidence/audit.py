@@ -90,15 +90,21 @@ def audit(
     workload.shorten_rounds(1)
     trials = sorted(search.trials.values(), key=_rank)
     accepted = {t.stage: t.variant for t in trials if t.tier == "switch on now"}
-    helped = {name for t in trials if t.tier in TIERS[:2] for name in start.stage(t.stage).rows}
+    ceilings = _ceilings(measured, trials, start)
+    seconds = time.perf_counter() - began
+    return Audit(measured, trials, together, accepted, ceilings, budget, seconds)
+
+
+def _ceilings(measured: Profile, trials: list[Trial], start: Choices) -> list[Ceiling]:
+    """Return those of the large rows that no variant makes faster, the highest first."""
+    faster = [trial for trial in trials if trial.tier in ("switch on now", "needs a full run")]
+    helped = {name for trial in faster for name in start.stage(trial.stage).rows}
     ceilings = [
         Ceiling(row.label, row.share, row.bound, row.of_limit, row.share * max(1 - row.of_limit, 0))
         for row in measured.rows
         if row.share >= TOP_SHARE and row.name not in helped and row.bound and row.of_limit
     ]
-    ceilings.sort(key=lambda ceiling: -ceiling.gain)
-    seconds = time.perf_counter() - began
-    return Audit(measured, trials, together, accepted, ceilings, budget, seconds)
+    return sorted(ceilings, key=lambda ceiling: -ceiling.gain)
 
 
 def _fit_rounds(workload: Workload, choices: Choices, seconds: float) -> float:
@@ -115,6 +121,8 @@ def _rank(trial: Trial) -> tuple[int, float]:
 
 
 class _Search:
+    """The trials so far. `measured` had rounds of `length`, and all must be over by `end`."""
+
     def __init__(
         self, workload: Workload, start: Choices, measured: Profile, length: float, end: float
     ) -> None:
@@ -203,8 +211,10 @@ class _Search:
         return timing.finding == "unresolved" or (moved and trial.tier != "needs a full run")
 
     def _adopt(self) -> None:
+        """Make the best of each stage's wins its winner, and mark the others as beaten."""
         for stage in self._start.stages:
-            wins = [t for t in self.trials.values() if (t.stage, t.tier) == (stage.name, TIERS[0])]
+            own = (trial for trial in self.trials.values() if trial.stage == stage.name)
+            wins = [trial for trial in own if trial.tier == "switch on now"]
             # One that was measured against the last winner has beaten it.
             if not (new := [t for t in wins if t.variant != self._winners.get(stage.name)]):
                 continue
@@ -220,6 +230,7 @@ class _Search:
     def _try(
         self, stage: Stage, variant: Variant, seconds: float, last: float, length: float
     ) -> Trial:
+        """Take about `seconds`, with rounds of `length`, and be done with the gates by `last`."""
         began, workload = time.perf_counter(), self._workload
         a = self._start.but(self._winners)
         b = a.but({stage.name: variant.name})

@@ -35,6 +35,8 @@ Outcome = Literal["passed", "failed", "could not run", "compiled"]
 
 @dataclass(frozen=True)
 class Result:
+    """Of one case. `kernels` are those that it launched."""
+
     job: str
     case: str
     scope: Scope
@@ -123,6 +125,7 @@ class _Worker:
             self.pipe.send(index)
 
     def result(self, task: Task) -> Result | None:
+        """Return None while the task is still running."""
         if not self.pipe.poll():
             late = time.monotonic() > self._deadline
             return task.result("failed", f"It did not end in {CASE_SECONDS} s.") if late else None
@@ -149,7 +152,8 @@ def _serve(plan: Plan, pipe: "Connection[Result | str, int]") -> None:
         try:
             device, tasks = plan()
         except (FucinaError, MemoryError, OSError) as error:
-            while pipe.recv() is not None:
+            while True:  # No task can run, and each gets the reason.
+                pipe.recv()
                 pipe.send(str(error))
         while True:
             pipe.send(tasks[pipe.recv()].run(device))

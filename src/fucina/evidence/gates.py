@@ -24,7 +24,9 @@ class Gate:
 def overall(gates: Sequence[Gate]) -> Outcome:
     """No gate at all decides nothing."""
     outcomes = {gate.outcome for gate in gates}
-    return "failed" if "failed" in outcomes else "passed" if outcomes == {"passed"} else "undecided"
+    if "failed" in outcomes:
+        return "failed"
+    return "passed" if outcomes == {"passed"} else "undecided"
 
 
 def same_bits(name: str, a: Mapping[str, Array], b: Mapping[str, Array]) -> Gate:
@@ -67,8 +69,10 @@ def paired_runs(name: str, a: Sequence[float], b: Sequence[float], limit: float,
         return Gate(name, "undecided", "there was no time for two pairs of runs")
     change = mean_interval([y - x for x, y in zip(a, b, strict=True)], 0.95)
     outcome: Outcome = "undecided"
-    if change.low >= -limit or change.high < -limit:
-        outcome = "passed" if change.low >= -limit else "failed"
+    if change.low >= -limit:
+        outcome = "passed"
+    elif change.high < -limit:
+        outcome = "failed"
     return Gate(
         name,
         outcome,

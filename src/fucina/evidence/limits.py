@@ -16,6 +16,7 @@ from fucina.evidence.variants import SOURCE_SUFFIXES
 from fucina.evidence.workload import Arithmetic, Case, Job
 
 ROW = 2**16
+"""The words that one task or block of the bandwidth kernel adds up."""
 _THREADS = {"cpu": 1, "cuda": 512, "webgpu": 256}
 _BYTES = {"cpu": 2**29, "cuda": 2**32, "webgpu": 2**32}  # Many times the largest cache.
 _SUM_WORDS = Contract(
@@ -27,6 +28,7 @@ _SUM_WORDS = Contract(
 )
 
 PRODUCTS = 3 << 18
+"""Those of one task or block of the arithmetic kernel, in each of its rounds."""
 _ARITHMETIC: dict[str, tuple[Arithmetic, ...]] = {
     "cpu": ("f32", "i8"),
     "cuda": ("f32", "i8", "f16"),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 import subprocess
 from collections.abc import Mapping
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fucina.device import Device
-from fucina.errors import FormatError
 from fucina.evidence.contention import Contention
 from fucina.evidence.variants import Choices
 from fucina.evidence.workload import Scope, Subject, Workload
@@ -37,6 +37,7 @@ class Machine:
 
     @classmethod
     def of(cls, device: Device) -> "Machine":
+        # A C compiler's identity lists its macros. Clang names itself in its version; GCC does not.
         identity = device.toolchain
         version = re.search(r'#define __VERSION__ "(.*?)"', identity)
         compiler = version[1] if version else identity.partition("\n")[0]
@@ -69,6 +70,8 @@ def this_build() -> Build:
 
 @dataclass(frozen=True)
 class Record:
+    """Its fields, and those of the dataclasses among its results, are the stored format's keys."""
+
     kind: Kind
     scope: Scope
     machine: Machine
@@ -85,7 +88,6 @@ class Record:
         lines = [f"{self.machine.backend}: {self.machine.hardware}"]
         if subject := self.subject:
             settings = "".join(f", {key} {value}" for key, value in subject.settings.items())
-
             lines.insert(0, f"{subject.name}{settings}, {subject.weights} weights")
             for choices in self.variants.values():
                 lines.append("Variants: " + ", ".join(f"{k}={v}" for k, v in choices.items()))
@@ -103,21 +105,10 @@ def record_of(
     return Record(kind, "whole model", machine, variants, workload.subject, results, contention)
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not JSON: {error}") from None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise FormatError(f"{path} is not a record of fucina's.")
-    if (version := record.get("version")) != FORMAT_VERSION:
-        raise FormatError(f"{path} has version {version!r}; this release reads {FORMAT_VERSION}.")
-    return record
-
-
 def without_folders(text: str) -> str:
     """Cut the paths in a message down to their last names."""
-    return _FOLDERS.sub("", text.replace(str(Path.home() / "_")[:-1], "~/"))
+    home = os.path.join(Path.home(), "")  # noqa: PTH118 (it ends in a separator)
+    return _FOLDERS.sub("", text.replace(home, "~/"))  # A home's name may have spaces.
 
 
 def _tidy(value: Any) -> Any:

@@ -81,39 +81,50 @@ class Shares:
 
     def _add(self, spans: Sequence[Span]) -> None:
         on_host = [span for span in spans if span.kind in ("work", "call")]
-        whole, cost_of = on_host[0], cache(self._run.cost)
-        # `busy[i]` is the device's time at work up to `moments[i]`.
-        moments, busy = [whole.start], [0.0]
-        for span in spans:
-            if span.kind in ("kernel", "copy"):
-                start = min(max(span.start, moments[-1]), whole.end)
-                end = min(max(span.end, start), whole.end)
-                moments += start, end
-                busy += busy[-1], busy[-1] + end - start
-                cost = (cost_of(span.launch) if span.launch else None) or Cost(span.nbytes)
-                total = self._total("kernel" if span.launch else "copy", span.name, cost.shape)
-                total.calls += 1
-                total.seconds += end - start
-                total.bytes += cost.bytes
-                if cost.operations:
-                    done = total.operations.get(cost.arithmetic, 0)
-                    total.operations[cost.arithmetic] = done + cost.operations
-
+        on_device = [span for span in spans if span.kind in ("kernel", "copy")]
+        whole = on_host[0]
+        moments, busy = self._add_device_work(on_device, whole)
         ends = np.interp([(span.start, span.end) for span in on_host], moments, busy)
-        enclosing: list[tuple[Span, Total]] = []
-        for span, hidden in zip(on_host, (ends[:, 1] - ends[:, 0]).tolist(), strict=True):
-            while len(enclosing) > 1 and enclosing[-1][0].end <= span.start:
-                enclosing.pop()
-            works = span.kind == "work"
-            total = self._total("host", span.name) if works else self._total("idle", IDLE)
-            total.calls += 1
-            # A span's time is its own, and no longer that of the one around it.
-            for owner, sign in [(total, 1), *((outer, -1) for _, outer in enclosing[-1:])]:
-                owner.seconds += sign * (span.end - span.start - hidden)
-                owner.hidden_seconds += sign * hidden
-            enclosing.append((span, total))
+        self._add_host_work(on_host, (ends[:, 1] - ends[:, 0]).tolist())
         self.rounds += 1
         self.seconds += whole.end - whole.start
+
+    def _add_device_work(
+        self, spans: Sequence[Span], whole: Span
+    ) -> tuple[list[float], list[float]]:
+        """Return rising moments, and the device's time at work up to each."""
+        moments, busy, cost_of = [whole.start], [0.0], cache(self._run.cost)
+        for span in spans:
+            start = min(max(span.start, moments[-1]), whole.end)
+            end = min(max(span.end, start), whole.end)
+            moments += start, end
+            busy += busy[-1], busy[-1] + end - start
+            cost = (cost_of(span.launch) if span.launch else None) or Cost(span.nbytes)
+            total = self._total("kernel" if span.launch else "copy", span.name, cost.shape)
+            total.calls += 1
+            total.seconds += end - start
+            total.bytes += cost.bytes
+            if cost.operations:
+                done = total.operations.get(cost.arithmetic, 0)
+                total.operations[cost.arithmetic] = done + cost.operations
+        return moments, busy
+
+    def _add_host_work(self, spans: Sequence[Span], overlaps: Sequence[float]) -> None:
+        """The spans nest. `overlaps` says how long the device was at work during each."""
+        enclosing: list[tuple[Span, Total]] = []
+        for span, hidden in zip(spans, overlaps, strict=True):
+            while len(enclosing) > 1 and enclosing[-1][0].end <= span.start:
+                enclosing.pop()
+            works, exposed = span.kind == "work", span.end - span.start - hidden
+            total = self._total("host", span.name) if works else self._total("idle", IDLE)
+            total.calls += 1
+            total.seconds += exposed
+            total.hidden_seconds += hidden
+            if enclosing:  # A span's time is its own, and no longer that of the one around it.
+                _, outer = enclosing[-1]
+                outer.seconds -= exposed
+                outer.hidden_seconds -= hidden
+            enclosing.append((span, total))
 
     def _total(self, kind: Kind, name: str, shape: str = "") -> Total:
         return self.totals.setdefault((kind, name, shape), Total())

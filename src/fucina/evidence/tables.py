@@ -8,6 +8,7 @@ from fucina.evidence.ab import Comparison
 from fucina.evidence.audit import TIERS, Audit, Trial
 from fucina.evidence.profile import Profile, Row
 from fucina.evidence.statistics import CONFIDENCE, Estimate
+from fucina.evidence.variants import HOST, IDLE
 
 _SMALL_SHARE = 0.002  # Kernels and copies under this share one row.
 
@@ -28,12 +29,7 @@ def of_profile(profile: Profile) -> list[Section]:
     small = small if len(small) > 1 else []
     rows += [_profile_row(row) for row in profile.rows if row not in small]
     if small:
-        sums = (
-            sum(r.calls for r in small),
-            sum(r.seconds for r in small),
-            sum(r.share for r in small),
-        )
-        rows.append(_profile_row(Row("kernel", f"{len(small)} smaller rows", "", *sums)))
+        rows.append(_profile_row(_merged(small)))
     limits = profile.limits
     rates = ", ".join(
         f"{r / 1e9:,.0f} Gop/s in {k}" for k, r in limits.operations_per_second.items()
@@ -79,8 +75,16 @@ def of_audit(audit: Audit) -> list[Section]:
     ]
     if any(trial.baseline for trial in audit.trials):
         notes.insert(1, "A variant with * was measured on top of earlier winners.")
-    rows = [("", "share", "of limit", "bound by", "ceiling"), *ceilings] if ceilings else []
-    return [*sections, Section("The most that a new kernel could gain" * bool(rows), rows, notes)]
+    if not ceilings:
+        return [*sections, Section("", (), notes)]
+    rows = [("", "share", "of limit", "bound by", "ceiling"), *ceilings]
+    return [*sections, Section("The most that a new kernel could gain", rows, notes)]
+
+
+def _merged(rows: Sequence[Row]) -> Row:
+    calls, seconds = sum(row.calls for row in rows), sum(row.seconds for row in rows)
+    share = sum(row.share for row in rows)
+    return Row("kernel", f"{len(rows)} smaller rows", "", calls, seconds, share)
 
 
 def _profile_row(row: Row) -> tuple[str, ...]:
@@ -89,12 +93,12 @@ def _profile_row(row: Row) -> tuple[str, ...]:
 
     label, bound = row.label, str(row.bound or "")
     if row.kind == "host":
-        label = label if label == "host" else f"host: {label}"
+        label = label if label == HOST else f"host: {label}"
         if row.hidden_seconds > row.seconds / 100:
             bound = f"({row.hidden_seconds * 1e3:,.2f} ms more while the device worked)"
     return (
         label,
-        "" if row.label in ("host", "idle") else f"{row.calls:,.4g}",
+        "" if row.label in (HOST, IDLE) else f"{row.calls:,.4g}",
         f"{row.seconds * 1e3:,.3f}",
         f"{row.share:.1%}",
         rate(row.bytes),

@@ -48,9 +48,11 @@ def interleave(
     """
     order, start = random.Random(0), time.perf_counter()
     pairs: list[tuple[float, float]] = []
-    while len(pairs) < least or (
-        len(pairs) < MOST_PAIRS and (time.perf_counter() - start) * (1 + 2 / len(pairs)) < seconds
-    ):
+
+    def has_time_for_two_more() -> bool:
+        return (time.perf_counter() - start) * (1 + 2 / len(pairs)) < seconds
+
+    while len(pairs) < least or (len(pairs) < MOST_PAIRS and has_time_for_two_more()):
         for a_first in order.sample([True, False], 2):
             pairs.append((a(), b()) if a_first else (b(), a())[::-1])
     ratio = trimmed_interval([math.log(second / first) for first, second in pairs])

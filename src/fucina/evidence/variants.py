@@ -107,7 +107,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         for stage, name in self.names.items():
-            self.stage(stage)[name]
+            self.stage(stage)[name]  # It refuses a stage or a variant that is not there.
 
     def __getitem__(self, stage: str) -> str:
         return self.names.get(stage) or self.stage(stage).variants[0].name
@@ -124,6 +124,7 @@ class Choices:
         raise InputError(f"On this device the stages are {names}, not {name!r}.")
 
     def but(self, names: Mapping[str, str]) -> "Choices":
+        """Return these choices, with other variants for some stages."""
         return replace(self, names={**self.names, **names})
 
     def plainest(self) -> "Choices":
@@ -192,6 +193,7 @@ class Choices:
 
 
 def names_a_file(flag: str) -> bool:
+    """No variant's name has a dot or a slash."""
     return any(mark in flag.partition("=")[2] for mark in "./\\")
 
 

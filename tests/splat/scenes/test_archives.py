@@ -103,6 +103,6 @@ def test_a_method_whose_output_cannot_be_bounded_is_refused(tmp_path):
 def test_an_error_inside_names_the_zip_and_the_files_go_with_the_process(tmp_path, home):
     path = write_zip(tmp_path / "a.zip", {"transforms.json": b"{"})
     command = [sys.executable, "-m", "fucina", "splat", "train", path, "-o", tmp_path / "out"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
     assert "a.zip/transforms.json is not valid JSON" in result.stderr.replace("\\", "/")
     assert not list((home / "cache" / "scenes").iterdir())

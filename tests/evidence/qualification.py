@@ -1,8 +1,9 @@
 """The table of what is qualified where. It is made from records, and from nothing else.
 
-python -m fucina.evidence.qualification records docs/evidence.md
+python -m tests.evidence.qualification records docs/evidence.md
 """
 
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fucina.errors import FormatError
-from fucina.evidence.records import read_record
+from fucina.evidence.records import FORMAT, FORMAT_VERSION
 
 JOBS = {"llm": "Language models", "splat": "Splats"}
 _ROWS = ("cpu", "cuda", "webgpu through Vulkan", "webgpu through Metal")
@@ -25,6 +26,18 @@ class _Claim:
     text: str
     supersedes: tuple[str, ...]
     """A later claim with the same words here replaces an earlier one."""
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not JSON: {error}") from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise FormatError(f"{path} is not a record of fucina's.")
+    if (version := record.get("version")) != FORMAT_VERSION:
+        raise FormatError(f"{path} has version {version!r}; this release reads {FORMAT_VERSION}.")
+    return record
 
 
 def table(records: Mapping[str, dict[str, Any]]) -> str:
