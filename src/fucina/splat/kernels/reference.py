@@ -6,6 +6,7 @@ opacity logit, then the harmonics by degree and colour.
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,14 @@ def harmonics(directions: Array) -> Array:
             m = abs(order)
             ratio = math.factorial(degree - m) / math.factorial(degree + m)
             norm = math.sqrt((2 if m else 1) * (2 * degree + 1) / (4 * math.pi) * ratio)
-            legendre = np.polynomial.Legendre.basis(degree).deriv(m)(z)
+            legendre = _legendre(degree, m)(z)
             columns.append((-1) ** m * norm * legendre * (sines if order < 0 else cosines)[m])
     return np.stack(columns, axis=1)
+
+
+@cache
+def _legendre(degree: int, derivative: int) -> np.polynomial.Legendre:
+    return np.polynomial.Legendre.basis(degree).deriv(derivative)
 
 
 def project(table: Array, camera: Camera, antialias: bool = False) -> tuple[Array, Array]:
