@@ -45,7 +45,7 @@ def test_a_zip_reads_as_its_folder_does(tmp_path, prefix, slash, layout):
     assert is_scene(path)
     for ours, theirs in zip(*(load_scene(p).views("train") for p in (path, folder)), strict=True):
         assert (ours.path.name, ours.camera.fx) == (theirs.path.name, theirs.camera.fx)
-        np.testing.assert_array_equal(read_pixels(ours, 40, 30), read_pixels(theirs, 40, 30))
+        np.testing.assert_array_equal(read_pixels(ours), read_pixels(theirs))
 
 
 def test_names_in_utf_8_that_are_not_flagged_so(tmp_path):
@@ -103,6 +103,6 @@ def test_a_method_whose_output_cannot_be_bounded_is_refused(tmp_path):
 def test_an_error_inside_names_the_zip_and_the_files_go_with_the_process(tmp_path, home):
     path = write_zip(tmp_path / "a.zip", {"transforms.json": b"{"})
     command = [sys.executable, "-m", "fucina", "splat", "train", path, "-o", tmp_path / "out"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
     assert "a.zip/transforms.json is not valid JSON" in result.stderr.replace("\\", "/")
     assert not list((home / "cache" / "scenes").iterdir())

@@ -13,7 +13,7 @@ from fucina.splat.scenes import Points
 from fucina.splat.scenes.images import read_pixels, write_png
 from fucina.splat.training import targets
 from fucina.splat.training import trainer as trainers
-from fucina.splat.training.checkpoint import load_checkpoint, save_checkpoint
+from fucina.splat.training.checkpoint import Source, load_checkpoint, save_checkpoint
 from fucina.splat.training.recipe import Settings
 from fucina.splat.training.targets import TargetPool
 from fucina.splat.training.trainer import Snapshot, Trainer
@@ -34,7 +34,7 @@ def trained(device, views, **options):
 def retouched(views, folder, change):
     """Return the views with new photographs. `change` edits the pixels, given the view's index."""
     for index, view in enumerate(views):
-        pixels = read_pixels(view, 40, 40).copy()
+        pixels = read_pixels(view).copy()
         change(index, pixels)
         write_png(folder / view.path.name, pixels)
     return [replace(view, path=folder / view.path.name) for view in views]
@@ -99,7 +99,7 @@ def test_with_every_option_a_resumed_cramped_run_equals_an_unbroken_one(cpu, smu
     first.advance(7)
     first._record(100)
     first.advance(30)
-    save_checkpoint(tmp_path / "run.npz", first.snapshot(), {})
+    save_checkpoint(tmp_path / "run.npz", first.snapshot(), Source())
     pool = TargetPool(cpu, smudged, resident=False, nbytes=8 * 5 * 40 * 48)
     second = Trainer(cpu, smudged, load_checkpoint(tmp_path / "run.npz")[0], targets=pool)
     second.advance(10**9)
@@ -121,7 +121,7 @@ def test_with_every_option_cuda_tracks_the_cpu(request, backend, cpu, smudged):
 
 def test_antialiased_splats_keep_their_look_from_afar(cpu, scene):
     views = scene.views("train")
-    small = [replace(view, camera=view.camera.shrunk(4)) for view in views]
+    small = [view.shrunk(4) for view in views]
     plain, filtered = trained(cpu, views), trained(cpu, views, antialias=True)
     assert score(cpu, filtered, views) > 25
     assert score(cpu, filtered, small) > score(cpu, plain, small) + 3

@@ -30,7 +30,7 @@ def is_compressed(data: PlyData) -> bool:
 
 
 def write_compressed_ply(file: BinaryIO, splats: Splats) -> None:
-    splats = splats.select(packing.morton_order(splats.means))
+    splats = packing.in_morton_order(splats)
     scales = splats.scales.clip(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
     position_bounds, position_codes = _within_chunks(splats.means, _VECTOR_TOPS)
     scale_bounds, scale_codes = _within_chunks(scales, _VECTOR_TOPS)
@@ -94,5 +94,5 @@ def read_compressed_ply(path: Path, data: PlyData) -> Splats:
         packing.from_smallest_three(quats[:, 0], others),
         packing.logits_of(rgba[:, 3] / 255),
         np.concatenate([(colours[:, None] - 0.5) / SH_0, rest], axis=1, dtype=np.float32),
-        ply.is_antialiased(data),
+        antialiased=ply.is_antialiased(data),
     )

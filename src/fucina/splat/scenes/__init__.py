@@ -6,10 +6,11 @@ from pathlib import Path
 
 from fucina.errors import FormatError, InputError
 from fucina.progress import log
+from fucina.splat.arguments import as_whole
 from fucina.splat.scenes.archive import is_archive, unpacked
 from fucina.splat.scenes.colmap import find_models, read_colmap
 from fucina.splat.scenes.images import PhotoFinder
-from fucina.splat.scenes.scene import Points, Scene, View
+from fucina.splat.scenes.scene import Points, Scene, View, largest_sides, spread
 from fucina.splat.scenes.transforms import find_transforms, read_transforms
 
 __all__ = [
@@ -18,8 +19,10 @@ __all__ = [
     "Scene",
     "View",
     "is_scene",
+    "largest_sides",
     "load_scene",
     "require_resolution",
+    "spread",
 ]
 
 MAX_RESOLUTION = 1920
@@ -34,7 +37,7 @@ def load_scene(
     max_resolution = require_resolution(max_resolution)
     scene = _read(unpacked(Path(path)))
     splits = {
-        split: [_capped(view, max_resolution) for view in views]
+        split: [view.within(max_resolution) for view in views]
         for split, views in scene.splits.items()
     }
     if held_out := hold_out and set(splits) == {"train"}:
@@ -44,9 +47,8 @@ def load_scene(
 
 
 def require_resolution(longest: int | None) -> int:
-    if longest is not None and not (isinstance(longest, int) and longest >= 1):
-        raise InputError(f"max_resolution must be a positive whole number, not {longest!r}.")
-    return longest or MAX_RESOLUTION
+    """Return the long side that photographs are shrunk to."""
+    return MAX_RESOLUTION if longest is None else as_whole("max_resolution", longest, 1, 2**31 - 1)
 
 
 def is_scene(path: Path) -> bool:
@@ -78,8 +80,3 @@ def _read(path: Path) -> Scene:
     if finder.missing:
         log.warning("Skipped %d images that are missing%s.", len(finder.missing), example)
     return scene
-
-
-def _capped(view: View, max_resolution: int) -> View:
-    excess = max(view.camera.width, view.camera.height) / max_resolution
-    return replace(view, camera=view.camera.shrunk(excess)) if excess > 1 else view
