@@ -6,22 +6,23 @@ import sys
 import pytest
 
 from fucina.device import cuda, open_device, webgpu
-from fucina.errors import DeviceError, InputError
+from fucina.errors import CapacityError, DeviceError, InputError
 
 
-def test_auto_says_what_it_chose_and_why_not_the_gpu(monkeypatch, caplog):
+@pytest.mark.parametrize("error", [DeviceError("Install the extra."), CapacityError("It is full.")])
+def test_auto_says_what_it_chose_and_why_not_the_gpu(monkeypatch, caplog, error):
     def refuse():
-        raise DeviceError("Install the extra.")
+        raise error
 
     monkeypatch.setattr(cuda, "nvidia_gpu_present", lambda: True)
     monkeypatch.setattr(cuda, "open_cuda", refuse)
     monkeypatch.setattr(webgpu, "any_gpu_present", lambda: False)
     with caplog.at_level(logging.INFO, "fucina"), open_device("auto", 1) as device:
         assert caplog.messages == [
-            "This machine has an NVIDIA GPU that fucina cannot use. Install the extra.",
+            f"This machine has an NVIDIA GPU that fucina cannot use. {error}",
             f"Device: cpu ({device.name})",
         ]
-    with pytest.raises(DeviceError, match="Install the extra"):
+    with pytest.raises(type(error), match=str(error)):
         open_device("cuda")
 
 

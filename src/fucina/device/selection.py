@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fucina.device.base import Device
 from fucina.device.cpu import CpuDevice
-from fucina.errors import DeviceError, InputError
+from fucina.errors import CapacityError, DeviceError, InputError
 from fucina.progress import log
 
 BACKENDS = ("cpu", "cuda", "webgpu")
@@ -47,7 +47,7 @@ def _usable_cuda() -> Device | None:
 
     try:
         return open_cuda() if nvidia_gpu_present() else None
-    except DeviceError as error:
+    except (DeviceError, CapacityError) as error:  # Other programs may have filled it.
         log.warning("This machine has an NVIDIA GPU that fucina cannot use. %s", error)
         return None
 
@@ -57,6 +57,6 @@ def _usable_webgpu() -> Device | None:
 
     try:
         return open_webgpu(unasked=True) if any_gpu_present() else None
-    except DeviceError as error:
+    except (DeviceError, CapacityError) as error:
         log.info("No GPU is used through WebGPU. %s", error)
         return None
