@@ -69,6 +69,7 @@ def flip(data, index):
         (lambda data: flip(data, 6), "is damaged"),
         (lambda data: b"", "is damaged"),
         (lambda data: data.replace(b"'cpu'", b"'gpu'"), "was saved with another backend"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "has another format"),
     ],
 )
 def test_an_unfit_cache_is_computed_again_with_a_notice(load, caplog, damage, reason):

@@ -80,10 +80,12 @@ def _read_header(file: BinaryIO, identity: dict[str, str]) -> tuple[list[int], i
     header = file.read(min(int.from_bytes(size, "little"), MAX_FILE_BYTES))
     try:
         fields: dict[str, Any] = json.loads(header)
-        stated = fields["identity"] if fields["version"] == FORMAT_VERSION else {}
+        if fields["version"] != FORMAT_VERSION:
+            raise _UnfitError("has another format")
+        stated = fields["identity"]
         differing = [name for name, value in identity.items() if stated.get(name) != value]
         tokens = [int(token) for token in fields["tokens"]]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise _UnfitError("is damaged") from None
     if differing:
         raise _UnfitError(f"was saved with another {differing[0]}")
