@@ -82,10 +82,16 @@ class Device(ABC):
     driver: str | None = None
     """What runs the kernels, with its version. Only real hardware has one; a simulator has none."""
     runs_kernels = True
+    """False where kernels are only compiled."""
     software = False
     """Whether it is a GPU's interface with only the CPU behind it, as lavapipe is."""
+    shares_memory = False
+    """Whether it is a GPU whose memory is taken from the host's."""
     largest_operand = 2**62
     """The most bytes that a kernel can be given in one buffer."""
+    piece_bytes = 2**62
+    """An allocation is cut into pieces of this size. A buffer that a kernel is given across a cut
+    takes its size once more."""
     variants: Sequence[str] = ()
     """The `--variant` flags that it was opened with, for whatever job runs on it."""
     trace: Trace | None = None

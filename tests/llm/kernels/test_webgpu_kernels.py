@@ -6,15 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fucina.errors import UnsupportedError
 from fucina.evidence.harness import Harness
 from fucina.evidence.variants import Choices
 from fucina.llm.compiler.graph import Heads
 from fucina.llm.evidence.cases import JOB
 from fucina.llm.evidence.operations import check_operation
 from fucina.llm.evidence.patterns import ANY, BATCH, affine, kv, norm, weights
-from fucina.llm.formats import F16, F32, IQ2_XXS, Q4_0, Q6_K, Q8_0
-from fucina.llm.kernels import backend_for
+from fucina.llm.formats import F16, F32, Q4_0, Q6_K, Q8_0
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels import webgpu as package
 from tests.llm.kernels.rig import Rig, Sequences
@@ -125,8 +123,3 @@ def test_values_past_the_range_of_the_pool_are_not_clamped(webgpu, dtype):
     ((key, value),) = step.read_pool(layer)[step.slots(step.sequences, step.positions)]
     assert np.isfinite(key).all()
     assert not np.isfinite(value).any()
-
-
-def test_a_format_without_kernels_is_refused_by_name(webgpu):
-    with pytest.raises(UnsupportedError, match="IQ2_XXS weights, which the WebGPU backend lacks"):
-        backend_for(webgpu).runs_as(IQ2_XXS)

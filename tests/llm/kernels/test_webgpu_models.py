@@ -8,15 +8,21 @@ from fucina.errors import CapacityError
 from fucina.evidence.limits import Limits as DeviceLimits
 from fucina.evidence.profile import profile
 from fucina.evidence.variants import Choices, Risk
-from fucina.llm.artifact import compile_artifact
+from fucina.llm.artifact import compile_artifact, rounding
+from fucina.llm.bench.shapes import random_engine
 from fucina.llm.evidence.cases import JOB
+from fucina.llm.evidence.rig import random_blocks
 from fucina.llm.evidence.workload import Round, open_model
+from fucina.llm.families.shapes import Shape
+from fucina.llm.formats import IQ2_XXS, Q8_0
 from fucina.llm.gguf import read_gguf
+from fucina.llm.runtime import loading
 from fucina.llm.runtime.loading import start_engine
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.runtime import Runtime
 from tests.llm.checkpoints import KINDS, VOCABULARY, tiny_checkpoint
+from tests.llm.ggufs import rewrite
 from tests.llm.measures import chunked_logits, log_probabilities, mean_kl
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,6 +89,47 @@ def test_the_pool_is_planned_within_the_binding_limit(webgpu, llama, monkeypatch
     assert (plan.context, plan.kv_bytes) == (64, 2 * page_bytes)
     with pytest.raises(CapacityError, match=r"context of 65 tokens .* Those of 64 fit"):
         start_engine(llama, webgpu, Limits(65))
+
+
+def test_the_plan_counts_the_copies_of_matrices_that_lie_across_a_cut(webgpu):
+    from fucina.device.webgpu.adapter import choose_adapter
+    from fucina.device.webgpu.backend import WebGpuDevice
+
+    device = WebGpuDevice(choose_adapter(webgpu.name), piece_bytes=3 << 19)
+    free, shape = device.free_bytes(), Shape("deep", 6, 256, (1, 1, 32), 1024, 64)
+    engine = random_engine(shape, "F16", device, Limits(32, sequences=1))
+    copies = engine.plan.weight_bytes - engine.placement.size
+    assert copies >= 4 * 256 * 1024 * 2
+    assert free - device.free_bytes() < engine.plan.total_bytes + copies / 10
+
+
+def test_a_format_without_kernels_is_widened_or_under_auto_left_to_the_cpu(
+    webgpu, tmp_path, monkeypatch, caplog
+):
+    def with_down(weight_format, blocks):
+        tensors = {"blk.0.ffn_down.weight": ((64, 256), weight_format, blocks)}
+        path = tmp_path / f"{weight_format}.gguf"
+        return rewrite(plain, path, tensors=tensors, keep=lambda key: "fucina" not in key)
+
+    def run(path, device):
+        caplog.clear()
+        with fucina.load(path, device, threads=1, context=32) as model:
+            return model.device, model.logits([7]).tolist()
+
+    tiny_checkpoint("llama", tmp_path, intermediate_size=256)
+    plain = fucina.compile(tmp_path, tmp_path / "plain.gguf", quant="Q8_0")
+    blocks = random_blocks(np.random.default_rng(0), IQ2_XXS, 64, 256)
+    narrow = with_down(IQ2_XXS, blocks)
+    widened = with_down(Q8_0, rounding.convert(blocks, IQ2_XXS, Q8_0, ""))
+    on_cpu = run(narrow, "cpu")
+    monkeypatch.setattr(loading, "open_device", lambda *_: webgpu)
+    caplog.set_level("INFO", "fucina")
+
+    assert run(narrow, "auto") == on_cpu
+    assert "the CPU runs the whole model, since the GPU has no kernels for IQ2_XXS" in caplog.text
+    backend, logits = run(narrow, "webgpu")
+    assert "no kernels for IQ2_XXS. Those weights run as Q8_0" in caplog.text
+    assert run(widened, "auto") == (backend, logits) == ("webgpu", logits)
 
 
 def test_a_model_is_profiled_and_its_variants_judged(webgpu, llama):

@@ -4,6 +4,7 @@ import pytest
 
 import fucina
 from fucina.llm.runtime.scheduling.speculation import Speculator
+from fucina.llm.sources import registry
 from tests.homes import own_home
 from tests.llm.checkpoints import tiny_checkpoint
 
@@ -41,6 +42,13 @@ def test_guesses_right_and_wrong_change_no_token(load, artifact, monkeypatch):
         assert guessing.generate(PROMPT, **SAMPLED).token_ids == expected
         counts = guessing._runtime.status()["counts"]
     assert 0 < counts["accepted_tokens"] < counts["guessed_tokens"]
+
+
+def test_a_registered_draft_has_its_registered_format(tiny_gguf, tmp_path, monkeypatch, caplog):
+    own_home(monkeypatch, tmp_path)
+    registry.register("small", registry.Entry(str(tiny_gguf.parent), "F16"))
+    with caplog.at_level("INFO", "fucina"), fucina.load(tiny_gguf, "cpu", draft="small"):
+        assert "Model: F16" in caplog.text
 
 
 def test_a_session_forks_rewinds_and_is_restored_from_its_state(load, tmp_path, monkeypatch):

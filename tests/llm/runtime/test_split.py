@@ -85,7 +85,8 @@ def test_layers_that_share_keys_and_values_stay_together(tiny):
 
 def test_only_auto_or_a_size_allows_a_split():
     assert offload_for("cuda", None, 2) is None
-    assert offload_for("auto", None, 2) == Offload(None, 2)
+    assert offload_for("auto", None, 2) == Offload(None, 2, auto=True)
+    assert offload_for("auto", "8G", 2) == Offload(8 * GB, 2, auto=True)
     assert offload_for("cuda", "8G", None) == Offload(8 * GB, None)
     with pytest.raises(InputError, match="--gpu-memory"):
         offload_for("cpu", "plenty", None)
@@ -95,19 +96,15 @@ def test_only_auto_or_a_size_allows_a_split():
 def lay_out(monkeypatch):
     """Plan a full-size shape for a GPU and a CPU with so much free. Nothing is allocated."""
 
-    def layout(name, offload, gpu_free=80 * GB, cpu_free=64 * GB, context=None):
+    def layout(name, offload, gpu_free=80 * GB, cpu_free=64 * GB, context=None, shared=False):
         gpu, graph = SimulatedCuda(132, hopper=True), SHAPES[name].graph()
-        gpu.free_bytes = lambda: gpu_free
+        gpu.free_bytes, gpu.shares_memory = lambda: gpu_free, shared
         monkeypatch.setattr(host, "available_memory", lambda: cpu_free)
         formats = choose_formats(graph, "Q4_K_M", SHAPES[name])
         limits = Limits(context, offload=offload)
         return parts.Planner(fuse(graph), formats, limits, graph.context).layout(backend_for(gpu))
 
     return layout
-
-
-def planned_bytes(plan):
-    return plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
 
 
 @pytest.mark.parametrize(
@@ -122,14 +119,14 @@ def test_a_split_fills_its_budget_and_no_more(lay_out, name, budget, context, wo
     layout = lay_out(name, Offload(budget, 1), context=context)
     (_, on_cpu), (_, on_gpu) = layout.parts
     assert words in layout.split
-    assert budget - 0.45 * GB < planned_bytes(on_gpu) <= budget
+    assert budget - 0.45 * GB < on_gpu.total_bytes <= budget
     assert on_cpu.context == on_gpu.context >= (context or 4096)
 
 
 def test_what_is_free_decides_where_no_size_is_given(lay_out):
     assert lay_out("8b", Offload(None, 1)).split is None
     layout = lay_out("8b", Offload(None, 1), gpu_free=4 * GB)
-    assert planned_bytes(layout.parts[-1][1]) < 3.8 * GB
+    assert layout.parts[-1][1].total_bytes < 3.8 * GB
     ((placement, _),) = lay_out("8b", Offload(0, 1)).parts
     assert (placement.backend.device.backend, placement.whole) == ("cpu", True)
 
@@ -139,6 +136,13 @@ def test_refusals_name_the_flag_or_the_device_that_is_short(lay_out):
         lay_out("8b", None, gpu_free=4 * GB)
     with pytest.raises(CapacityError, match=r"The CPU has too little memory.*experts of 31"):
         lay_out("30b-a3b", Offload(8 * GB, 1), cpu_free=4 * GB)
+
+
+def test_memory_that_the_gpu_shares_with_the_cpu_is_planned_once(lay_out):
+    parts = lay_out("8b", Offload(None, 1), gpu_free=4 * GB, cpu_free=7 * GB, shared=True).parts
+    assert 5.5 * GB < sum(plan.total_bytes for _, plan in parts) <= 7 * GB
+    with pytest.raises(CapacityError, match="The CPU has too little memory"):
+        lay_out("8b", Offload(None, 1), gpu_free=4 * GB, cpu_free=4 * GB, shared=True)
 
 
 @pytest.fixture(params=["simulated", "cuda", pytest.param("webgpu", marks=pytest.mark.slow)])
@@ -226,7 +230,7 @@ def test_loading_with_a_size_splits_and_keeps_one_cached_split(
         with fucina.load(tiny("llama").path, "cuda", kv="f32", threads=1, **settings) as model:
             assert len(model.generate(TEXT[:3], max_tokens=3, ignore_eos=True).token_ids) == 3
             plan = model._runtime._loaded().engine.plan
-            return model.logits(TEXT[:6]), planned_bytes(plan) - plan.kv_bytes, model.device
+            return model.logits(TEXT[:6]), plan.total_bytes - plan.kv_bytes, model.device
 
     cached = own_home(monkeypatch, tmp_path) / "cache" / "deployments"
     monkeypatch.setattr(loading, "open_device", lambda *_: simulated)

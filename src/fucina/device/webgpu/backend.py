@@ -36,6 +36,7 @@ class WebGpuDevice(WebGpu):
     ) -> None:
         super().__init__()
         self.name, self.software = describe(adapter), is_software(adapter)
+        self.shares_memory = heaps.is_shared(adapter.info)
         self.api = adapter.info["backend_type"]
         self.driver = f"{self.api} {adapter.info['description']}".strip()
         self.features = frozenset(
@@ -56,8 +57,8 @@ class WebGpuDevice(WebGpu):
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"Could not open {self.name}: {error}") from error
         piece_bytes = min(piece_bytes, handle.limits["max-buffer-size"])
-        self._piece_bytes = piece_bytes - piece_bytes % ALIGNMENT
-        bindable = min(self._piece_bytes, handle.limits["max-storage-buffer-binding-size"])
+        self.piece_bytes = piece_bytes - piece_bytes % ALIGNMENT
+        bindable = min(self.piece_bytes, handle.limits["max-storage-buffer-binding-size"])
         self.largest_operand = bindable - 3 * MARGIN
         self.most_threads = handle.limits["max-compute-invocations-per-workgroup"]
         if self.api == "Metal":
@@ -116,7 +117,7 @@ class WebGpuDevice(WebGpu):
                 f"{format_bytes(self.free_bytes())} are free."
             )
         with self._queue as queue:
-            return GpuMemory(queue, nbytes, self._piece_bytes, reserved)
+            return GpuMemory(queue, nbytes, self.piece_bytes, reserved)
 
     def _write(self, buffer: Buffer, array: Array) -> None:
         with self._queue as queue:

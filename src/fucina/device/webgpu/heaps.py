@@ -21,9 +21,14 @@ _DEVICE_LOCAL = 1
 _HEAP_COUNT_AT, _HEAPS_AT, _BUDGETS_AT, _USAGES_AT = 16 + 260, 16 + 264, 16, 16 + 128
 
 
+def is_shared(info: Mapping[str, Any]) -> bool:
+    """Tell whether an adapter's memory is the host's."""
+    return bool(info["adapter_type"] != "DiscreteGPU")
+
+
 def usable_bytes(info: Mapping[str, Any]) -> int:
     """Return what may be allocated on the adapter, beside all that is there now."""
-    if info["adapter_type"] != "DiscreteGPU":
+    if is_shared(info):
         allowed = int(_SHARES[info["backend_type"]] * psutil.virtual_memory().total)
         return min(allowed, available_memory())
     budget = vulkan_budget(info["vendor_id"], info["device_id"])

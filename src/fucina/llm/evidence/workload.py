@@ -29,12 +29,12 @@ from fucina.llm.kernels import Backend, backend_for
 from fucina.llm.kernels.operations import Operation
 from fucina.llm.runtime.deployment import deploy
 from fucina.llm.runtime.engine import Chunk, Engine, Submitted
+from fucina.llm.runtime.loading import quant_for
 from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.requests import Options, Requests
 from fucina.llm.runtime.runtime import Runtime
-from fucina.llm.sources import registry
 
 FLOAT_KL, QUANTISED_KL = 1e-3, 1e-2
 """The mean KL within which two ways to compute a model agree.
@@ -60,8 +60,7 @@ class Round:
 
 
 def open_model(source: str, quant: str | None, device: Device, work: Round) -> "ModelWorkload":
-    entry = registry.find(source)
-    artifact = open_artifact(source, quant or (entry.quant if entry else None))
+    artifact = open_artifact(source, quant_for(source, quant))
     graph = build_graph(artifact.metadata, artifact.tensors, str(artifact.path))
     formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
     return ModelWorkload(

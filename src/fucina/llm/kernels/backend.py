@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from fucina.device import Buffer, Device, Launch
 from fucina.device.buffer import Array, Shape
 from fucina.evidence.variants import Choices
-from fucina.llm.formats import COMMON, Q8_0, Format
+from fucina.llm.formats import FORMATS, Q8_0, Format
 from fucina.llm.kernels.operations import Operation, Product
 from fucina.llm.kernels.unfused import unfuse
 from fucina.llm.kernels.variants import stages
@@ -26,7 +26,8 @@ class Backend(ABC):
     buckets: tuple[int, ...]
     """The token capacities that steps are recorded for, ascending."""
     transposed_keys: bool
-    formats: Collection[Format] = COMMON
+    """Whether a head's page of keys is `[size, PAGE]`; see `KvLayer`."""
+    formats: Collection[Format] = tuple(FORMATS.values())
     """The weight formats that its kernels take."""
 
     def __init__(self, device: Device) -> None:

@@ -75,7 +75,15 @@ def load(
     `gpu_memory`, in bytes or as in "8G", caps what a GPU holds; the CPU runs the rest of the model.
     """
     settings = LoadSettings(
-        device, quant, kv, threads, context, deterministic, draft, lookup, gpu_memory
+        device=device,
+        quant=quant,
+        kv=kv,
+        threads=threads,
+        context=context,
+        deterministic=deterministic,
+        draft=draft,
+        lookup=lookup,
+        gpu_memory=gpu_memory,
     )
     return Model(open_runtime(at_revision(source, revision), settings))
 
@@ -109,7 +117,7 @@ def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
 
 def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: Limits) -> Engine:
     """Load a draft in the memory that the target's plan leaves."""
-    draft, plan = open_artifact(source), target.plan
+    draft, plan = open_artifact(source, quant_for(source)), target.plan
     ours, theirs = (file.metadata.get(keys.TOKENS, []) for file in (artifact, draft))
     differing = sum(a != b for a, b in zip(ours, theirs, strict=False))
     if differing > len(ours) // 100:  # Models of one line may name a few special tokens apart.
@@ -117,14 +125,19 @@ def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: 
             f"{source} cannot draft for this model: {differing:,} of their token ids stand for "
             "different text. A draft must have the same vocabulary."
         )
-    taken = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.state_bytes
+    # The target's pool and states take memory only as they fill, so the device calls them free.
     free = target.device.free_bytes() - plan.kv_bytes - plan.state_bytes
     if limits.memory is not None:
-        free = min(free, limits.memory - taken)
+        free = min(free, limits.memory - plan.total_bytes)
     if (offload := limits.offload) and offload.gpu_memory is not None:
-        offload = replace(offload, gpu_memory=offload.gpu_memory - taken)
+        offload = replace(offload, gpu_memory=offload.gpu_memory - plan.total_bytes)
     own = Limits(kv=limits.kv, sequences=_DRAFT_SEQUENCES, memory=max(free, 0), offload=offload)
     return start_engine(draft, target.device, own)
+
+
+def quant_for(source: SourceName, quant: str | None = None) -> str | None:
+    """Return the format that is asked for, or else the one that the name was registered with."""
+    return entry.quant if quant is None and (entry := registry.find(source)) else quant
 
 
 def open_engine(
@@ -139,8 +152,7 @@ def open_engine(
         packed = sum(placement.size for placement, _ in parts)
         require_disk(cache_dir("deployments"), blueprint.size() + packed)
 
-    if quant is None and (entry := registry.find(source)):
-        quant = entry.quant
+    quant = quant_for(source, quant)
     artifact = open_artifact(source, quant, admit=admit)
     try:
         return start_engine(artifact, device, limits, deterministic), artifact

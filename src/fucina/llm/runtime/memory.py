@@ -72,6 +72,10 @@ class MemoryPlan:
     def kv_bytes(self) -> int:
         return math.prod(self.pool_shape) * self.kv_type.itemsize
 
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.state_bytes
+
 
 Allocate = Callable[[Shape, DTypeLike], Buffer]
 
@@ -92,11 +96,12 @@ def plan_memory(
         _check_head_size(stage, limits.kv)
     caches, kv_type = CacheLayout(placement.stages), np.dtype(KV_TYPES[limits.kv])
     page_length, state_bytes = caches.page_length(kv_type), 4 * caches.state_length
-    bytes_per_page = limits.contexts * page_length * kv_type.itemsize
+    bytes_per_page = limits.contexts * page_length * kv_type.itemsize  # One in each context.
+    weight_bytes = placement.device_bytes
 
     def plan(context: int, sequences: int, scratch_bytes: int) -> MemoryPlan:
         pool_shape = (limits.contexts * ceil_div(context, PAGE), page_length)
-        sizes = placement.size, scratch_bytes, caches.state_length
+        sizes = weight_bytes, scratch_bytes, caches.state_length
         return MemoryPlan(context, pool_shape, kv_type, sequences, *sizes)
 
     device = placement.backend.device
@@ -108,7 +113,7 @@ def plan_memory(
     # Scratch grows with the context, so it is measured for the longest that could be chosen.
     ceiling = limits.context or min(longest, bindable, max(1, free // bytes_per_page) * PAGE)
     scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, limits.sequences, 0))
-    spare = free - placement.size - scratch_bytes
+    spare = free - weight_bytes - scratch_bytes
     sequences = limits.sequences
     if state_bytes:
         for_states = min(int(_STATES_SHARE * spare), device.largest_operand)
@@ -134,11 +139,11 @@ def _past_binding(device: Device, context: int, bindable: int) -> CapacityError:
 
 
 def _too_large(plan: MemoryPlan, free: int, fitting: int) -> CapacityError:
-    needed = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.state_bytes
     states = f"{format_bytes(plan.state_bytes)} of recurrent state, " if plan.state_bytes else ""
     mend = f"a context of {fitting:,} or less" if fitting else "a smaller quantisation or model"
     return CapacityError(
-        f"This model needs {format_bytes(needed)} ({format_bytes(plan.weight_bytes)} of weights, "
+        f"This model needs {format_bytes(plan.total_bytes)} "
+        f"({format_bytes(plan.weight_bytes)} of weights, "
         f"{format_bytes(plan.kv_bytes)} for a context of {plan.context:,} tokens, {states}"
         f"{format_bytes(plan.scratch_bytes)} of scratch), but the device has "
         f"{format_bytes(free)} free. Use {mend}."

@@ -12,7 +12,7 @@ from fucina.errors import CapacityError, format_bytes
 from fucina.llm.compiler.graph import Vector
 from fucina.llm.compiler.rotary import frequencies
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
-from fucina.llm.formats import Format
+from fucina.llm.formats import FORMATS, Format
 from fucina.llm.kernels import Backend, backend_for
 from fucina.llm.runtime.memory import Limits, MemoryPlan, plan_memory, resident_buffers
 from fucina.llm.runtime.placement import Placement
@@ -47,22 +47,32 @@ class Planner:
     longest: int
 
     def layout(self, backend: Backend) -> Layout:
-        """Plan for a device and, where that is a GPU too small and the limits allow, the CPU."""
-        whole = Placement(self.stages, self.formats, backend)
-        if backend.device.backend == "cpu":
-            return Layout([(whole, self._plan(whole, self.limits.context, self.limits.memory))])
-        if offload := self.limits.offload:
+        """Plan for a device and, where that is a GPU and the limits allow, the CPU."""
+        whole, offload = self._place(self.stages, backend), self.limits.offload
+        on_gpu = backend.device.backend != "cpu"
+        if on_gpu and offload:
+            lacking = set(self.formats.values()) & (set(FORMATS.values()) - set(backend.formats))
+            if lacking and offload.auto:
+                return self._left_to_cpu(backend, lacking, offload)
             return self._within_budget(whole, offload)
         try:
             return Layout([(whole, self._plan(whole, self.limits.context, self.limits.memory))])
         except CapacityError as error:
-            raise CapacityError(
-                f"{error} With `--gpu-memory SIZE`, what does not fit runs on the CPU."
-            ) from None
+            mend = " With `--gpu-memory SIZE`, what does not fit runs on the CPU." if on_gpu else ""
+            raise CapacityError(f"{error}{mend}") from None
 
     @property
     def _least_context(self) -> int:
         return self.limits.context or min(self.longest, _LEAST_CONTEXT)
+
+    def _left_to_cpu(self, gpu: Backend, lacking: set[Format], offload: Offload) -> Layout:
+        whole = self._place(self.stages, backend_for(open_device("cpu", offload.threads)))
+        words = (
+            "the CPU runs the whole model, since the GPU has no kernels for "
+            f"{', '.join(sorted(map(str, lacking)))}; `--device {gpu.device.backend}` widens "
+            "those weights to Q8_0"
+        )
+        return Layout([(whole, self._plan_cpu(whole, None, words))], words)
 
     def _within_budget(self, whole: Placement, offload: Offload) -> Layout:
         gpu = whole.backend
@@ -82,11 +92,10 @@ class Planner:
             f"with {format_bytes(budget)} of GPU memory, the CPU runs {split.description} "
             f"({format_bytes(moved.size)} of weights)"
         )
-        try:
-            context = min(context, self._plan(moved, self.limits.context, None).context)
-        except CapacityError as error:
-            raise CapacityError(f"The CPU has too little memory: {words}. {error}") from None
-        parts = [(moved, self._plan(moved, context, None))]
+        shared = budget if gpu.device.shares_memory and kept.stages else 0
+        left = max(cpu.device.free_bytes() - shared, 0)
+        context = min(context, self._plan_cpu(moved, left, words).context)
+        parts = [(moved, self._plan(moved, context, left))]
         if kept.stages:
             parts.append((kept, self._plan(kept, context, budget)))
             words += f", and the GPU the rest ({format_bytes(kept.size)})"
@@ -98,6 +107,12 @@ class Planner:
     def _plan(self, placement: Placement, context: int | None, memory: int | None) -> MemoryPlan:
         limits = replace(self.limits, context=context, memory=memory)
         return plan_memory(self.stages, placement, limits, self.longest)
+
+    def _plan_cpu(self, placement: Placement, memory: int | None, why: str) -> MemoryPlan:
+        try:
+            return self._plan(placement, self.limits.context, memory)
+        except CapacityError as error:
+            raise CapacityError(f"The CPU has too little memory: {why}. {error}") from None
 
     def _fits(self, placement: Placement, budget: int) -> bool:
         try:

@@ -24,7 +24,8 @@ class Placement:
         backend: Backend,
         whole: bool = True,
     ) -> None:
-        self.stages, self.whole = stages, whole
+        self.stages = stages
+        self.whole = whole
         """Unless it is `whole`, the model's other stages are on another device."""
         self.formats = {name: backend.runs_as(stored) for name, stored in formats.items()}
         self.backend = backend
@@ -33,6 +34,13 @@ class Placement:
         for weight in dict.fromkeys(weight for stage in stages for weight in weights_of(stage)):
             self.spans[weight] = range(self.size, self.size + self._bytes(weight))
             self.size = round_up(self.spans[weight].stop, ALIGNMENT)
+
+    @property
+    def device_bytes(self) -> int:
+        """`size`, and at most what the device copies of the weights that lie across its cuts."""
+        piece = self.backend.device.piece_bytes
+        cut = [span for span in self.spans.values() if span.start % piece + len(span) > piece]
+        return self.size + sum(round_up(len(span), ALIGNMENT) for span in cut)
 
     def matrix(self, buffer: Buffer, matrix: Matrix) -> Weights:
         span = self.spans[matrix]

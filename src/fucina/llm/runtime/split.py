@@ -19,13 +19,17 @@ class Offload:
 
     gpu_memory: int | None = None
     threads: int | None = None
+    auto: bool = False
+    """Whether the user named no device. Then weights that only the CPU has kernels for keep the
+    model there, where a named GPU would widen them."""
 
 
 def offload_for(device: str, gpu_memory: int | str | None, threads: int | None) -> Offload | None:
     """Return what a user's choices allow: a GPU that is named, with no size, holds all or none."""
+    auto = device == "auto"
     if gpu_memory is not None:
-        return Offload(parse_size(gpu_memory, name="--gpu-memory"), threads)
-    return Offload(None, threads) if device == "auto" else None
+        return Offload(parse_size(gpu_memory, name="--gpu-memory"), threads, auto)
+    return Offload(None, threads, auto) if auto else None
 
 
 @dataclass(frozen=True)

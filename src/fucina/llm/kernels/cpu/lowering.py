@@ -10,7 +10,7 @@ from fucina.device import Buffer, Contract, Device, Kernel, Launch
 from fucina.device.buffer import Array, ceil_div, round_up
 from fucina.device.cpu import CpuDevice
 from fucina.device.kernel import Constant
-from fucina.llm.formats import FORMATS, Format
+from fucina.llm.formats import Format
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.cpu import contracts, layout
@@ -31,7 +31,6 @@ class _Blocks:
 
 class CpuBackend(Backend):
     layout = "cpu-panels-1"
-    formats = tuple(FORMATS.values())
     buckets = (4, 64, 512)
     transposed_keys = True
 

@@ -5,8 +5,7 @@ import numpy as np
 from fucina.device import Device, Launch
 from fucina.device.buffer import Array
 from fucina.device.cuda import Gpu
-from fucina.errors import UnsupportedError
-from fucina.llm.formats import FORMATS, Format
+from fucina.llm.formats import Format
 from fucina.llm.kernels import operations
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.cuda import (
@@ -26,7 +25,6 @@ class CudaBackend(Backend):
     layout = "cuda-strips-2"
     buckets = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     transposed_keys = False
-    formats = tuple(FORMATS.values())
 
     def __init__(self, device: Device, deterministic: bool = False) -> None:
         """If `deterministic`, a token's logits are the same bits in a step of any size."""
@@ -64,7 +62,3 @@ class CudaBackend(Backend):
                 return [tokens.lower_sample(context, operation)]
             case operations.Randomise():
                 return [tokens.lower_randomise(context, operation)]
-        raise UnsupportedError(
-            f"This model needs the operation {type(operation).__name__}, which the CUDA backend "
-            "lacks. Use `--device cpu`."
-        )

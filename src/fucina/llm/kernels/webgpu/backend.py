@@ -3,7 +3,6 @@
 from fucina.device import Device, Launch
 from fucina.device.buffer import Array
 from fucina.device.webgpu import WebGpu
-from fucina.errors import UnsupportedError
 from fucina.llm.formats import Format
 from fucina.llm.kernels import operations
 from fucina.llm.kernels.backend import Backend, Workspace
@@ -32,11 +31,6 @@ class WebGpuBackend(Backend):
         super().__init__(device)
         assert isinstance(device, WebGpu)
         self._gpu, self._deterministic = device, deterministic
-
-    def runs_as(self, weight_format: Format) -> Format:
-        if weight_format not in self.formats:
-            raise _lacking(f"kernels for {weight_format} weights")
-        return weight_format
 
     def packed_bytes(self, weight_format: Format, rows: int, columns: int) -> int:
         return layout.packed_bytes(weight_format, rows, columns)
@@ -67,10 +61,3 @@ class WebGpuBackend(Backend):
                 return [tokens.lower_sample(context, operation)]
             case operations.Randomise():
                 return tokens.lower_randomise(context, operation)
-        raise _lacking(f"the operation {type(operation).__name__}")
-
-
-def _lacking(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"This model needs {what}, which the WebGPU backend lacks. Use `--device cpu`."
-    )
