@@ -13,19 +13,18 @@ from fucina.llm.text import TextStream
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Generation:
-    """A finished reply.
-
-    `finish_reason` is `stop` after a stop token or stop string, and `length` where `max_tokens` or
-    the context ran out. A stop token is in neither `text` nor `token_ids`. A stop string is not in
-    `text`, but the tokens that spelled it are in `token_ids`.
-    """
+    """A finished reply."""
 
     text: str
+    """It ends before a stop token or a stop string."""
     token_ids: list[int]
+    """A stop token is not among them, but the tokens that spelled a stop string are."""
     finish_reason: FinishReason
+    """`stop` after a stop token or string; `length` where `max_tokens` or the context ran out."""
     prompt_tokens: int
+    """The length of the prompt, with all that a chat template adds."""
     cached_tokens: int
     """Those of the prompt that were not computed again."""
     prompt_seconds: float
@@ -33,6 +32,7 @@ class Generation:
     decode_seconds: float
     """From then until the last token, any time that a stream's reader took included."""
     decode_steps: int
+    """The tokens drawn in `decode_seconds`: all but the first, and a stop token too."""
 
 
 class Constraint(Protocol):
@@ -81,6 +81,7 @@ class Reply:
         """How far the model has come in the prompt."""
         self.error: BaseException | None = None
         self.cancelled = False
+        # A reply of no tokens still runs, if its observer wants the scores of its prompt.
         self.done = not limit and (observer is None or observer.position >= len(prompt) - 1)
         self._text, self._stop_ids = text, stop_ids
         self._draws = 0
@@ -125,9 +126,9 @@ class Reply:
         if self.error is not None:
             raise self.error
         return Generation(
-            "".join(self.pieces),
-            self.token_ids,
-            self.finish_reason,
+            text="".join(self.pieces),
+            token_ids=self.token_ids,
+            finish_reason=self.finish_reason,
             prompt_tokens=len(self.prompt),
             cached_tokens=self.cached_tokens,
             prompt_seconds=self._first_draw - self._started,
@@ -136,7 +137,7 @@ class Reply:
         )
 
     def _append(self, token: int, logits: Array | None) -> bool:
-        """Tell whether the token ends the reply."""
+        """Add a token that is no stop token, and tell whether it ends the reply."""
         if self.observer and logits is not None:
             self.observer.observe(logits, token)
         self.token_ids.append(token)
@@ -148,17 +149,22 @@ class Reply:
 
 
 class Stream(Iterator[str]):
-    """Yields a reply's text piece by piece. `result` is set once all of it has been read."""
+    """Yields a reply's text piece by piece. Leaving a `with` block closes it."""
 
     def __init__(self, pieces: Generator[str, None, Generation]) -> None:
         self._pieces = pieces
-        self.result: Generation | None = None
+        self._result: Generation | None = None
+
+    @property
+    def result(self) -> Generation | None:
+        """The finished reply, once all of its text has been read. Until then, None."""
+        return self._result
 
     def __next__(self) -> str:
         try:
             return next(self._pieces)
         except StopIteration as end:
-            self.result = self.result or end.value
+            self._result = self._result or end.value
             raise StopIteration from None
 
     def close(self) -> None:

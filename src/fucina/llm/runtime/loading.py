@@ -67,6 +67,8 @@ def load(
     """Load a hub id, a checkpoint folder, a GGUF file or a registered name.
 
     A checkpoint is compiled to `quant` (Q8_0 by default) the first time; a GGUF runs as it is.
+    `device` is `auto`, `cpu`, `cuda`, `webgpu` or `metal`, and `threads` are the CPU's.
+    `kv` is the type of keys and values: `f16`, `f32` or `q8_0`.
     `context` defaults to the longest that the model allows and the device's memory holds.
     `deterministic` makes a GPU's logits the same bits for any batch and chunking, as the CPU's are.
     `draft`, a smaller model with the same vocabulary, and `lookup`, a search in the text so far,

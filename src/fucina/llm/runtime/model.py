@@ -23,19 +23,34 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Threads may share a model. Their replies then share its steps, and its pool of pages."""
+    """A loaded language model, as `fucina.load` returns it. Leaving a `with` block closes it.
+
+    Threads may share a model. Their replies then share its steps, and its pool of pages.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._sessions: SessionStore | None = None
         self._lock = threading.Lock()
-        self.context: int = runtime.context
+
+    @property
+    def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
-        self.vocabulary_size: int = runtime.vocabulary
-        self.device: str = runtime.backend
+        return self._runtime.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The length of a row of logits, which padding may make more than the tokenizer's."""
+        return self._runtime.vocabulary
+
+    @property
+    def device(self) -> str:
+        """`cpu`, `cuda` or `webgpu`: where it runs. If the CPU runs only a part, it is the GPU."""
+        return self._runtime.backend
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's own tokenizer, with its chat template."""
         return self._runtime.tokenizer
 
     def logits(self, token_ids: Sequence[int] | NDArray[np.integer]) -> NDArray[np.float32]:
@@ -48,7 +63,12 @@ class Model:
         return observer.logits
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
-        """Continue raw text or token ids, or answer a list of chat messages."""
+        """Continue raw text or token ids, or answer a list of chat messages.
+
+        The options are `max_tokens`, `stop`, `ignore_eos`, `temperature`, `top_k`, `top_p`,
+        `min_p`, `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` and
+        `seed`. One that is left out, or None, is the model's own default, or else fucina's.
+        """
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(
@@ -72,7 +92,7 @@ class Model:
         return self._sessions.open(name)
 
     def close(self) -> None:
-        """Free the model's memory and threads."""
+        """End the open replies, and free the model's memory and threads."""
         self._runtime.close()
 
     def __enter__(self) -> Self:

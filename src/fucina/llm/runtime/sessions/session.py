@@ -25,24 +25,28 @@ if TYPE_CHECKING:
 Input = str | Sequence[Mapping[str, Any]]
 """A user's text, or chat messages."""
 
-_WORTH_LOADING = 128  # tokens
+_WORTH_LOADING = 128
+"""Fewer tokens than this are computed again, rather than read from disk, during a turn."""
 
 
 class Session:
-    """Threads may share a session, which takes one turn at a time.
+    """A named conversation with a model, as `Model.session` returns it.
 
-    A turn that fails or is cancelled leaves it exactly as it was. Nothing is written until `save`.
+    Threads may share a session, which takes one turn at a time. A turn that fails or is cancelled
+    leaves it exactly as it was. Nothing is written until `save`.
     """
 
     def __init__(self, store: "SessionStore", name: str, conversation: Conversation) -> None:
         self._store, self._runtime = store, store.runtime
         self._name, self._conversation = name, conversation
         self._saved: files.Saved | None = None
+        # A weak reference to the open turn, so that a stream that is dropped frees the session.
         self._turn: Callable[[], Turn | None] = lambda: None
         self._lock = threading.RLock()
 
     @property
     def name(self) -> str:
+        """What it is saved and found by."""
         return self._name
 
     @property
@@ -57,6 +61,7 @@ class Session:
 
     @property
     def turns(self) -> int:
+        """How many turns it has had, which is as many as `rewind` can undo."""
         return len(self._conversation.turns)
 
     @property
