@@ -115,6 +115,8 @@ def test_the_context_is_never_passed_or_cut(tiny_gguf):
         ([], {}, "empty"),
         (None, {}, "Expected a list of token ids"),
         (b"hello", {}, "Expected a list of token ids"),
+        (bytearray(b"hello"), {}, "Expected a list of token ids"),
+        ({1, 2}, {}, "Expected a list of token ids"),
         (np.array(3), {}, "Expected a list of token ids"),
         ([1, 384], {}, "384 is not a token id of this model, whose ids run from 0 to 383"),
         ([-1], {}, "-1 is not a token id"),
@@ -126,6 +128,7 @@ def test_the_context_is_never_passed_or_cut(tiny_gguf):
         (PROMPT, {"top_p": "0.9"}, "top_p"),
         (PROMPT, {"repetition_penalty": 0}, "repetition_penalty"),
         (PROMPT, {"seed": 0.5}, "seed"),
+        (PROMPT, {"ignore_eos": "no"}, "ignore_eos must be True or False"),
         (PROMPT, {"max_tokens": -1}, "max_tokens"),
         (PROMPT, {"logit_bias": {999: 1}}, "999 is not a token id"),
         (PROMPT, {"logit_bias": {1: float("inf")}}, "logit_bias"),
@@ -161,8 +164,9 @@ def test_a_batch_gets_what_each_prompt_would_alone(model):
     assert {reply.finish_reason for reply in alone} == {"stop", "length"}
     assert model.generate_batch([]) == []
     assert model.generate("Hello", max_tokens=0).token_ids == []
-    with pytest.raises(InputError, match="a list of prompts"):
-        model.generate_batch("Hello")
+    for no_list in ("Hello", {"role": "user", "content": "Hi"}, {"Hello", "Hi"}):
+        with pytest.raises(InputError, match="a list of prompts"):
+            model.generate_batch(no_list)
 
 
 def test_a_batch_may_bias_every_token(model):

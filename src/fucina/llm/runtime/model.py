@@ -2,7 +2,7 @@
 
 import reprlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
@@ -75,7 +75,7 @@ class Model:
         self, prompts: Iterable[Prompt], **options: Unpack[Options]
     ) -> list[Generation]:
         """Like `generate` for each prompt, but much faster: their tokens share steps."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | bytes | Mapping | Set) or not isinstance(prompts, Iterable):
             raise InputError(f"Expected a list of prompts, not {reprlib.repr(prompts)}.")
         return self._runtime.finish([self._runtime.reply(prompt, options) for prompt in prompts])
 

@@ -1,7 +1,7 @@
 """Turns what a caller gives as a prompt into token ids that the model and its context can take."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,9 @@ def encode(prompt: Any, tokenizer: Tokenizer, context: int) -> list[int]:
 
 def checked_ids(token_ids: Iterable[Any], vocabulary: int) -> list[int]:
     plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
+    if isinstance(plain, str | bytes | bytearray | Mapping | Set) or not isinstance(
+        plain, Iterable
+    ):
         raise InputError(f"Expected a list of token ids, not {reprlib.repr(token_ids)}.")
     ids = list(plain)
     for token in ids:

@@ -60,8 +60,10 @@ class Requests:
         if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
             raise InputError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r}.")
         stop, ignore_eos = chosen.pop("stop", ()), chosen.pop("ignore_eos", False)
+        if not isinstance(ignore_eos, bool | np.bool_):
+            raise InputError(f"ignore_eos must be True or False, not {ignore_eos!r}.")
         sampling = Sampling(**model_defaults(self.metadata) | chosen)
-        checked_ids(sampling.logit_bias, self.vocabulary)
+        checked_ids(list(sampling.logit_bias), self.vocabulary)
 
         ids = self._ids(prompt)
         tokenizer = self.tokenizer if self.has_tokenizer or stop else None

@@ -115,6 +115,15 @@ def test_a_full_disk_keeps_the_last_save_and_costs_only_the_cache(load, home, ca
     assert (logits, cached > 64) == (next_turn(session)[0], True)  # The older cache still helps.
 
 
+def test_a_session_can_be_saved_after_its_model_is_closed(load, caplog):
+    with load() as model:
+        session = model.session("work")
+        session.send("Hello", max_tokens=2)
+    session.save()
+    assert "saved, but not its keys and values. This model has been closed" in caplog.text
+    assert load().session("work").messages == session.messages
+
+
 WRITER = """
 import sys, fucina
 session = fucina.load(sys.argv[1], "cpu", threads=1).session("work")

@@ -87,7 +87,7 @@ def test_rewinding_undoes_messages_tokens_and_random_numbers(load):
     session.rewind()
     assert state(session) == states[2]
     assert session.send("three").token_ids == replies[2]
-    session.rewind(3)
+    session.rewind(np.int64(3))
     assert state(session) == states[0]
     for turns in (1, -1, "1"):
         with pytest.raises(InputError, match="has 0 turns, so it cannot go back"):

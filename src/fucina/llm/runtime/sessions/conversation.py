@@ -5,6 +5,7 @@ import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, Self
 
 from fucina.errors import InputError
@@ -61,7 +62,7 @@ class Conversation:
         )
 
     def rewound(self, turns: int) -> Self:
-        if not isinstance(turns, int) or not 0 <= turns <= len(self.turns):
+        if not isinstance(turns, Integral) or not 0 <= turns <= len(self.turns):
             count = len(self.turns)
             raise InputError(
                 f"The session has {count} turn{'s' * (count != 1)}, so it cannot go back {turns!r}."

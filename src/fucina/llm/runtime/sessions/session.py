@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from fucina.errors import CapacityError, ConflictError, FucinaError, InputError, StorageError
+from fucina.errors import ConflictError, FucinaError, InputError
 from fucina.llm.runtime.generation import Generation, Reply, Stream
 from fucina.llm.runtime.requests import Options
 from fucina.llm.runtime.sessions import files
@@ -108,12 +108,12 @@ class Session:
         return self._store.create(name, self._conversation)
 
     def save(self) -> None:
-        """Write the session whole or not at all. Its keys and values follow, if there is room."""
+        """Write the session whole or not at all. Its keys and values follow, if they can."""
         with self._lock:
             self._store.save(self)
             try:
                 save_snapshot(self._runtime, files.state_path(self._name), self._next_tokens())
-            except (CapacityError, StorageError) as error:
+            except FucinaError as error:
                 log.warning("The session is saved, but not its keys and values. %s", error)
 
     def restore(self) -> None:
