@@ -168,8 +168,8 @@ class ProjectQkv:
     """Three products of `norm(x)`. Queries and keys are turned; keys and values go to the pool.
 
     `head_norms` are RMS norms, with one epsilon, of each query and key head before it is turned.
-    With `normed_values`, each value head gets such a norm too, without a weight. A layer that reads
-    another's keys and values has no `key` or `value`, and leaves the pool as it is.
+    `normed_values`, which needs those, gives each value head such a norm too, without a weight. A
+    layer that reads another's keys and values has no `key` or `value`, and leaves the pool alone.
     """
 
     batch: Batch
@@ -266,6 +266,11 @@ class MixExperts:
         names = ("router", "gate", "up", "down")
         return [Affine(getattr(self, name), getattr(self.biases, name, None)) for name in names]
 
+    def routing(self, scores: Buffer) -> Product:
+        """Return the product that writes the router's scores, `[capacity, experts]`."""
+        router, norm = self.affines[0], self.router_norm or self.norm
+        return Product(self.count, self.x, router, scores, norm, scale=self.router_scale)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -305,15 +310,3 @@ Operation = (
     | Sample
     | Randomise
 )
-
-
-def paging_arguments(batch: Batch, kv: KvLayer) -> dict[str, Buffer | int]:
-    """Return what every backend's kernels take to find a token's keys and values."""
-    return {
-        "count": batch.count,
-        "positions": batch.positions,
-        "sequences": batch.sequences,
-        "page_table": batch.page_table,
-        "pool": kv.pool,
-        "layer": kv.layer,
-    }

@@ -5,6 +5,7 @@ import numpy as np
 from fucina.device import Contract, Tolerance, reads, record_type, scratch, updates, writes
 from fucina.device.contract import Operand
 from fucina.llm.kernels.operations import ADJUSTMENT, SAMPLING
+from fucina.llm.kernels.terms import BATCH, COUNT, POSITIONS, RANDOMISE_OPERANDS
 
 f32, i32, u8, u32 = np.float32, np.int32, np.uint8, np.uint32
 
@@ -14,12 +15,7 @@ ROUNDED_INPUTS = Tolerance(of_peak=2e-2)
 
 TOKEN_BLOCK = record_type("TokenBlock", expert=i32, first=i32, count=i32)
 
-_COUNT = reads("count", i32, (1,))
-_PAGES = (
-    reads("positions", i32, ("capacity",)),
-    reads("sequences", i32, ("capacity",)),
-    reads("page_table", i32, ("table_rows", "table_width")),
-)
+_PAGE_TABLE = reads("page_table", i32, ("table_rows", "table_width"))
 _POOL_SHAPE = ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE")
 _INPUTS = (
     reads("norm_weight", f32, ("COLUMNS",), when="NORM"),
@@ -37,7 +33,7 @@ def _product(tolerance: Tolerance) -> Contract:
     return Contract(
         "product",
         (
-            _COUNT,
+            COUNT,
             reads("x", f32, ("x_rows", "COLUMNS")),
             reads("rows", i32, ("capacity",), when="GATHER"),
             reads("blocks", TOKEN_BLOCK, ("block_capacity",), when="EXPERTS"),
@@ -57,8 +53,8 @@ def _project_qkv(tolerance: Tolerance) -> Contract:
     return Contract(
         "project_qkv",
         (
-            _COUNT,
-            *_PAGES,
+            *BATCH,
+            _PAGE_TABLE,
             reads("x", f32, ("capacity", "COLUMNS")),
             *_INPUTS,
             _packed("query"),
@@ -80,7 +76,7 @@ def _combine(tolerance: Tolerance) -> Contract:
     return Contract(
         "combine",
         (
-            _COUNT,
+            COUNT,
             reads("slot_of_choice", i32, ("capacity", "USED")),
             reads("shares", f32, ("capacity", "USED")),
             reads("outputs", f32, ("capacity * USED", "WIDTH")),
@@ -97,9 +93,9 @@ COMBINE = _combine(FLOAT_SUMS), _combine(ROUNDED_INPUTS)
 LOOKUP = Contract(
     "lookup",
     (
-        _COUNT,
+        COUNT,
         reads("tokens", i32, ("capacity",)),
-        reads("positions", i32, ("capacity",)),
+        POSITIONS,
         _packed("table"),
         _packed("position_table", when="POSITIONS"),
         writes("out", f32, ("capacity", "COLUMNS"), tolerance=Tolerance(of_peak=2e-7)),
@@ -109,8 +105,8 @@ LOOKUP = Contract(
 TURNS = Contract(
     "turns",
     (
-        _COUNT,
-        reads("positions", i32, ("capacity",)),
+        COUNT,
+        POSITIONS,
         reads("frequencies", np.float64, ("pairs",)),
         writes("out", f32, ("capacity", "size"), tolerance=Tolerance(of_peak=1e-7)),
     ),
@@ -120,7 +116,7 @@ TURNS = Contract(
 BLEND = Contract(
     "blend",
     (
-        _COUNT,
+        COUNT,
         reads("x", f32, ("capacity", "WIDTH")),
         reads("norm_weight", f32, ("RUN",), when="NORMED"),
         reads("gate", f32, ("capacity", "GATE_WIDTH"), when="GATE_WIDTH"),
@@ -134,8 +130,7 @@ BLEND = Contract(
 DELTA_RULE = Contract(
     "delta_rule",
     (
-        _COUNT,
-        *_PAGES[:2],
+        *BATCH,
         reads("x", f32, ("capacity", "CHANNELS")),
         reads("steps", f32, ("capacity", "VALUE_HEADS")),
         reads("strengths", f32, ("capacity", "VALUE_HEADS")),
@@ -152,8 +147,8 @@ DELTA_RULE = Contract(
 ATTEND = Contract(
     "attend",
     (
-        _COUNT,
-        *_PAGES,
+        *BATCH,
+        _PAGE_TABLE,
         reads("queries", f32, ("capacity", "HEADS * SIZE")),
         reads("pool", "KV", _POOL_SHAPE),
         reads("sinks", f32, ("HEADS",), when="SINKS"),
@@ -170,7 +165,7 @@ ATTEND = Contract(
 ROUTE = Contract(
     "route",
     (
-        _COUNT,
+        COUNT,
         reads("scores", f32, ("capacity", "EXPERTS")),
         reads("expert_scales", f32, ("EXPERTS",), when="SCALED"),
         writes("shares", f32, ("capacity", "USED"), tolerance=FLOAT_SUMS),
@@ -185,7 +180,7 @@ ROUTE = Contract(
 SAMPLE = Contract(
     "sample",
     (
-        _COUNT,
+        COUNT,
         reads("logits", f32, ("capacity", "VOCABULARY")),
         reads("settings", SAMPLING, ("capacity",)),
         reads("adjustments", ADJUSTMENT, ("adjustment_capacity",)),
@@ -195,12 +190,4 @@ SAMPLE = Contract(
     ),
 )
 
-RANDOMISE = Contract(
-    "randomise",
-    (
-        reads("pattern", u32, ("period",)),
-        reads("free", u32, ("period",)),
-        writes("out", u32, ("words",)),
-    ),
-    {"seed": int},
-)
+RANDOMISE = Contract("randomise", RANDOMISE_OPERANDS, {"seed": int})

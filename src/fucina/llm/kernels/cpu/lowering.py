@@ -12,6 +12,7 @@ from fucina.device.cpu import CpuDevice
 from fucina.device.kernel import Constant
 from fucina.llm.formats import Format
 from fucina.llm.kernels import operations as ops
+from fucina.llm.kernels import terms
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.cpu import contracts, layout
 
@@ -128,43 +129,12 @@ class CpuBackend(Backend):
             ADDED=op.residual is not None,
             FACTORED=op.factor is not None,
         )
-        return kernel.bind(
-            count=op.count,
-            x=op.x,
-            norm_weight=op.norm.weight if op.norm else None,
-            epsilon=op.norm.epsilon if op.norm else 0.0,
-            gate=op.gate,
-            gate_first=op.gate_first,
-            residual=op.residual,
-            scale=op.scale,
-            factor=op.factor,
-            out=op.out,
-        )
+        return kernel.bind(**terms.blend_arguments(op))
 
     def _delta_rule(self, op: ops.DeltaRule, workspace: Workspace) -> Launch:
-        kernel = self._kernel(
-            contracts.DELTA_RULE,
-            KEY_HEADS=op.heads.keys,
-            VALUE_HEADS=op.heads.values,
-            KEY_SIZE=op.heads.key_size,
-            VALUE_SIZE=op.heads.value_size,
-            TAPS=op.heads.taps,
-            CHANNELS=op.heads.channels,
-        )
-        return kernel.bind(
-            count=op.batch.count,
-            positions=op.batch.positions,
-            sequences=op.batch.sequences,
-            x=op.x,
-            steps=op.steps,
-            strengths=op.strengths,
-            filters=op.filters,
-            step_biases=op.step_biases,
-            rates=op.rates,
-            convolved=workspace(op.x.shape, np.float32),
-            states=op.states,
-            first=op.first,
-            out=op.out,
+        sizes, arguments = terms.delta_rule_terms(op, workspace(op.x.shape, np.float32))
+        return self._kernel(contracts.DELTA_RULE, **sizes).bind(
+            **arguments, **terms.delta_gate_arguments(op), filters=op.filters, out=op.out
         )
 
     def _product(
@@ -228,7 +198,7 @@ class CpuBackend(Backend):
         )
         return kernel.bind(
             **buffers,
-            **ops.paging_arguments(op.batch, op.kv),
+            **terms.paging_arguments(op.batch, op.kv),
             x=op.x,
             turns=op.turns,
             queries=op.queries,
@@ -247,7 +217,7 @@ class CpuBackend(Backend):
         shape = (SPLIT_TOKENS, op.kv.heads.query, segments, op.kv.heads.size + 2)
         partials = workspace(shape, np.float32)
         return kernel.bind(
-            **ops.paging_arguments(op.batch, op.kv),
+            **terms.paging_arguments(op.batch, op.kv),
             queries=op.queries,
             sinks=op.sinks,
             partials=partials,
@@ -269,10 +239,7 @@ class CpuBackend(Backend):
             "slot_of_choice": workspace((capacity, op.used), np.int32),
         }
 
-        router, gate, up, down = op.affines
-        score = ops.Product(
-            op.count, op.x, router, scores, op.router_norm or op.norm, scale=op.router_scale
-        )
+        _, gate, up, down = op.affines
         route = self._kernel(
             contracts.ROUTE,
             EXPERTS=experts,
@@ -293,7 +260,7 @@ class CpuBackend(Backend):
             ACCUMULATE=op.out is None,
         )
         return [
-            self._product(score, workspace),
+            self._product(op.routing(scores), workspace),
             route.bind(
                 **choices,
                 scores=scores,
@@ -311,13 +278,8 @@ class CpuBackend(Backend):
     def _sample(self, op: ops.Sample, workspace: Workspace) -> Launch:
         vocabulary = op.logits.shape[1]
         return self._kernel(contracts.SAMPLE, VOCABULARY=vocabulary).bind(
-            count=op.count,
-            logits=op.logits,
-            settings=op.settings,
-            adjustments=op.adjustments,
-            masks=op.masks,
+            **terms.sample_arguments(op),
             workspace=workspace((self._threads, 3, round_up(vocabulary, 64)), np.float32),
-            tokens=op.tokens,
         )
 
 
@@ -331,14 +293,14 @@ def _inputs(
     norm: ops.Normalisation | None,
     capacity: int,
     workspace: Workspace,
-) -> tuple[dict[str, Constant], dict[str, Buffer | None]]:
+) -> terms.Terms:
     """Return the constants and buffers of `inputs.h`, for matrices that share their input."""
     formats = list(dict.fromkeys(weights.format for weights in matrices.values()))
     columns = next(iter(matrices.values())).columns
     as_floats = not all(each.quantised for each in formats)
     rounded = any(each.quantised for each in formats)
     sizes = layout.input_constants(formats, columns)
-    constants: dict[str, Constant] = {
+    constants: terms.Constants = {
         "COLUMNS": columns,
         "NORM": _NORMS[norm.kind] if norm else 0,
         "EPSILON": float(norm.epsilon) if norm else 0.0,
@@ -349,7 +311,7 @@ def _inputs(
         **{f"LAYOUT_{i}": layout.layout_literal(each) for i, each in enumerate(formats)},
         **{f"{name}_LAYOUT": formats.index(weights.format) for name, weights in matrices.items()},
     }
-    buffers = {
+    buffers: terms.Arguments = {
         "norm_weight": norm.weight if norm else None,
         "norm_bias": norm.bias if norm else None,
         "values": workspace((capacity, columns), np.float32) if as_floats else None,
@@ -358,7 +320,7 @@ def _inputs(
     return constants, buffers
 
 
-def _head_constants(kv: ops.KvLayer) -> dict[str, Constant]:
+def _head_constants(kv: ops.KvLayer) -> terms.Constants:
     heads = kv.heads
     sizes = {"HEADS": heads.query, "KV_HEADS": heads.kv, "SIZE": heads.size, "PAGE": ops.PAGE}
     length = ops.head_page_length(heads.size, kv.pool.dtype)

@@ -7,10 +7,10 @@ import numpy as np
 from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
-from fucina.device.kernel import Constant
 from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, extended, kernel
 from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, paging_terms
 from fucina.llm.kernels.operations import PAGE, Attend
+from fucina.llm.kernels.terms import BATCH, Constants
 
 _MOST_SINGLE_TOKENS = 64
 """A step up to this size is taken to be mostly decoding."""
@@ -19,11 +19,6 @@ _MOST_RUN_HEADS = 64
 _MOST_WHOLE_SIZE = 256
 """The registers hold no larger head. One of up to twice the size is taken in two parts."""
 
-BATCH = (
-    reads("count", np.int32, (1,)),
-    reads("positions", np.int32, ("capacity",)),
-    reads("sequences", np.int32, ("capacity",)),
-)
 _SINKS = reads("sinks", np.float32, ("QUERY_HEADS",))
 _HALF_PRODUCTS = Tolerance(of_peak=2e-3)
 
@@ -148,7 +143,7 @@ def _by_runs(context: Context, op: Attend) -> list[Launch]:
     )
     blocks = (heads.kv, most_runs, block.parts)
     grid = Grid(blocks, 32 * block.warps, block.shared_bytes)
-    constants: dict[str, Constant] = {
+    constants: Constants = {
         "ROW_TILES": block.row_tiles,
         "VALUE_SIZE": heads.size // block.parts,
     }
@@ -156,7 +151,7 @@ def _by_runs(context: Context, op: Attend) -> list[Launch]:
 
 
 def _bind(
-    contract: Contract, op: Attend, grid: Grid, constants: dict[str, Constant], **others: Buffer
+    contract: Contract, op: Attend, grid: Grid, constants: Constants, **others: Buffer
 ) -> Launch:
     paging_constants, arguments = paging_terms(op.batch, op.kv)
     sinks = op.sinks is not None

@@ -6,12 +6,13 @@ from fucina.device import Contract, Grid, Launch, Tolerance, reads, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.llm.kernels.cuda.context import kernel
 from fucina.llm.kernels.operations import Blend
+from fucina.llm.kernels.terms import COUNT, blend_arguments
 
 _ROWS = np.float32, ("capacity", "WIDTH")
 _BLEND = Contract(
     "blend",
     (
-        reads("count", np.int32, (1,)),
+        COUNT,
         reads("x", *_ROWS),
         reads("norm_weight", np.float32, ("RUN",), when="NORMED"),
         reads("gate", np.float32, ("capacity", "GATE_WIDTH"), when="GATE_WIDTH"),
@@ -37,16 +38,4 @@ def lower_blend(op: Blend) -> Launch:
         GATE_WIDTH=op.gate.shape[1] if op.gate else 0,
         RESIDUAL=op.residual is not None,
         FACTORED=op.factor is not None,
-    ).bind(
-        Grid((capacity, ceil_div(width, run)), threads),
-        count=op.count,
-        x=op.x,
-        norm_weight=op.norm.weight if op.norm else None,
-        gate=op.gate,
-        residual=op.residual,
-        factor=op.factor,
-        out=op.out,
-        epsilon=op.norm.epsilon if op.norm else 0.0,
-        scale=op.scale,
-        gate_first=op.gate_first,
-    )
+    ).bind(Grid((capacity, ceil_div(width, run)), threads), **blend_arguments(op))

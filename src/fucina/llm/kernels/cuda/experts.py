@@ -10,12 +10,12 @@ from fucina.llm.formats import F32
 from fucina.llm.kernels.cuda.context import Context, extended, kernel
 from fucina.llm.kernels.cuda.products import EXPERT_SCALES, Job, matmul, matvec
 from fucina.llm.kernels.operations import MixExperts, Product
+from fucina.llm.kernels.terms import COUNT
 
-_COUNT = reads("count", np.int32, (1,))
 _ROUTE = Contract(
     "route",
     (
-        _COUNT,
+        COUNT,
         reads("scores", np.float32, ("capacity", "EXPERTS")),
         writes("chosen", np.int32, ("capacity", "USED")),
         writes("shares", np.float32, ("capacity", "USED")),
@@ -24,7 +24,7 @@ _ROUTE = Contract(
 _LIST_MEMBERS = Contract(
     "list_members",
     (
-        _COUNT,
+        COUNT,
         reads("chosen", np.int32, ("capacity", "USED")),
         writes("loads", np.int32, ("EXPERTS",)),
         writes("members", np.int32, ("EXPERTS", "capacity")),
@@ -33,7 +33,7 @@ _LIST_MEMBERS = Contract(
 _ADD_EXPERTS = Contract(
     "add_experts",
     (
-        _COUNT,
+        COUNT,
         reads("shares", np.float32, ("capacity", "USED")),
         reads("outputs", np.float32, ("capacity * USED", "width")),
         updates("out", np.float32, ("capacity", "width"), tolerance=Tolerance(of_peak=3e-3)),
@@ -46,12 +46,9 @@ def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
     capacity, experts = op.x.shape[0], op.router.rows
     scores = context.workspace((capacity, experts), np.float32)
     hidden = context.workspace((capacity * op.used, op.up.rows), np.float32)
-    to_scores, gate, to_hidden, from_hidden = op.affines
-    routing = Product(
-        op.count, op.x, to_scores, scores, op.router_norm or op.norm, scale=op.router_scale
-    )
+    _, gate, to_hidden, from_hidden = op.affines
     # In float32 whatever the batch, since a rounded score may choose another expert.
-    router = matvec(context, Job(routing))
+    router = matvec(context, Job(op.routing(scores)))
     up = Product(op.count, op.x, to_hidden, hidden, op.norm, gate, op.activation)
     down = Product(
         op.count, hidden, from_hidden, op.out or op.x, scale=op.scale, accumulate=op.out is None

@@ -9,14 +9,14 @@ from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, scra
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.device.cuda import Gpu
-from fucina.device.kernel import Constant
 from fucina.errors import UnsupportedError
 from fucina.llm.formats import F32, Format
 from fucina.llm.kernels.cuda import layout
 from fucina.llm.kernels.cuda.context import ARRIVAL_COUNTERS, Context, extended, kernel
 from fucina.llm.kernels.cuda.layout import STRIP_COLUMNS, TILE_ROWS
-from fucina.llm.kernels.gpu import FusedProduct, Terms
-from fucina.llm.kernels.operations import PAGE, Product
+from fucina.llm.kernels.gpu import FusedProduct, input_terms
+from fucina.llm.kernels.operations import PAGE
+from fucina.llm.kernels.terms import COUNT, Arguments, Constants, Terms
 
 _FLOAT_INPUTS = Tolerance(of_peak=1e-5)
 _HALF_INPUTS = Tolerance(of_peak=2e-3)
@@ -30,7 +30,6 @@ _MATVEC_TOKENS = 4
 _LEAST_STRIPS_OF_A_SPLIT = 4
 
 EXPERT_SCALES = reads("expert_scales", np.float32, ("EXPERTS",))
-_COUNT = reads("count", np.int32, (1,))
 _INPUT = (
     reads("x", np.float32, ("x_rows", "COLUMNS"), alignment=16),
     reads("rows", np.int32, ("out_rows",), when="GATHERED"),
@@ -40,7 +39,7 @@ _INPUT = (
 _HALVES = np.float16, ("in_rows", f"round_up(COLUMNS, {STRIP_COLUMNS})"), 16
 _TO_HALVES = Contract(
     "to_halves",
-    (_COUNT, *_INPUT, writes("halves", *_HALVES), writes("factors", np.float32, ("in_rows",))),
+    (COUNT, *_INPUT, writes("halves", *_HALVES), writes("factors", np.float32, ("in_rows",))),
     {"epsilon": float},
 )
 
@@ -76,7 +75,7 @@ def _matvec_contract(tolerance: Tolerance) -> Contract:
     scores = reads("scores", np.float32, ("tokens", "EXPERTS"), when="ROUTED")
     return Contract(
         "matvec",
-        (_COUNT, *_INPUT, scores, *_matrices_and_outputs(tolerance)),
+        (COUNT, *_INPUT, scores, *_matrices_and_outputs(tolerance)),
         {"epsilon": float, "scale": float, "layer": int, "tiles": int},
     )
 
@@ -84,7 +83,7 @@ def _matvec_contract(tolerance: Tolerance) -> Contract:
 _MATMUL = Contract(
     "matmul",
     (
-        _COUNT,
+        COUNT,
         reads("halves", *_HALVES),
         reads("factors", np.float32, ("in_rows",)),
         reads("loads", np.int32, ("EXPERTS",), when="ROUTED"),
@@ -98,9 +97,7 @@ _MATMUL = Contract(
 
 
 class Job(FusedProduct):
-    """Where its matrices have experts, a gated product has `used` rows of output for each token,
-    and the other as many rows of input.
-    """
+    """A product, with the sizes that decide its kernel and its grid."""
 
     @property
     def formats(self) -> list[Format]:
@@ -121,14 +118,6 @@ class Job(FusedProduct):
     @property
     def strips(self) -> int:
         return ceil_div(self.columns, STRIP_COLUMNS)
-
-    @property
-    def out_rows(self) -> int:
-        return self.product.out.shape[0]
-
-    @property
-    def input_rows_per_token(self) -> int:
-        return 1 if self.product.gate else self.used
 
     @property
     def staged_bytes(self) -> int:
@@ -184,7 +173,7 @@ def matvec(
     tiles = min(ceil_div(job.blocks(1) * token_blocks, blocks), job.blocks(1))
 
     constants, arguments = _matrix_and_output_terms(job)
-    input_constants, inputs = _input_terms(product)
+    input_constants, inputs = input_terms(product)
     contract = _matvec_contract(_BYTE_INPUTS if stages_bytes else _FLOAT_INPUTS)
     return kernel(
         extended(contract, EXPERT_SCALES, expert_scales is not None),
@@ -287,9 +276,13 @@ def _to_halves(context: Context, job: Job) -> Launch:
     rows = (product.rows or product.x).shape[0]
     columns = job.strips * STRIP_COLUMNS
     threads = min(round_up(ceil_div(columns, 16), 32), 1024)
-    constants, arguments = _input_terms(product)
+    constants, arguments = input_terms(product)
     return kernel(
-        _TO_HALVES, **constants, THREADS=threads, ROWS_PER_TOKEN=job.input_rows_per_token
+        _TO_HALVES,
+        COLUMNS=job.columns,
+        **constants,
+        THREADS=threads,
+        ROWS_PER_TOKEN=job.input_rows_per_token,
     ).bind(
         Grid((rows,), threads),
         **arguments,
@@ -298,27 +291,9 @@ def _to_halves(context: Context, job: Job) -> Launch:
     )
 
 
-def _input_terms(product: Product) -> Terms:
-    norm = product.norm
-    constants: dict[str, Constant] = {
-        "COLUMNS": product.affine.weights.columns,
-        "GATHERED": product.rows is not None,
-        "NORMED": norm is not None,
-        "CENTRED": norm is not None and norm.kind == "layer",
-    }
-    return constants, {
-        "count": product.count,
-        "x": product.x,
-        "rows": product.rows,
-        "norm_weight": norm.weight if norm else None,
-        "norm_bias": norm.bias if norm else None,
-        "epsilon": norm.epsilon if norm else 0.0,
-    }
-
-
 def _matrix_and_output_terms(job: Job) -> Terms:
     product, qkv = job.product, job.paged
-    constants: dict[str, Constant] = {
+    constants: Constants = {
         "COLUMNS": job.columns,
         "GATED": product.gate is not None,
         "ACTIVATION": product.activation or "identity",
@@ -337,7 +312,7 @@ def _matrix_and_output_terms(job: Job) -> Terms:
         "PAGE": PAGE,
         **layout.tables(job.formats),
     }
-    arguments: dict[str, Buffer | float | None] = {
+    arguments: Arguments = {
         "count": product.count,
         "out": product.out,
         "scale": product.scale,

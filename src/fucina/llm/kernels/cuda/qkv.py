@@ -7,11 +7,11 @@ import numpy as np
 
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, updates, writes
 from fucina.device.buffer import ceil_div
-from fucina.llm.kernels.cuda.attention import BATCH
 from fucina.llm.kernels.cuda.context import Context, kernel
 from fucina.llm.kernels.cuda.products import Job, lower_product
-from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, paging_terms
-from fucina.llm.kernels.operations import Product, ProjectQkv
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, store_heads_terms
+from fucina.llm.kernels.operations import ProjectQkv
+from fucina.llm.kernels.terms import BATCH
 
 _WARPS = 8
 
@@ -35,32 +35,14 @@ def _store_heads_contract(tolerance: Tolerance) -> Contract:
 
 
 def lower_qkv(context: Context, op: ProjectQkv) -> list[Launch]:
-    product = Product(op.batch.count, op.x, op.query, op.queries, op.norm)
-    beside = (op.key, op.value) if op.key and op.value else ()
-    if beside and not (op.head_norms or op.normed_values or op.kv.quantised):
-        return lower_product(context, Job(product, beside, paged=op))
+    job = Job.of_projection(op, context.workspace)
+    launches = lower_product(context, job)
+    if job.paged:
+        return launches
 
-    capacity, heads = op.x.shape[0], op.kv.heads.query + len(beside) * op.kv.heads.kv
-    projected = context.workspace((capacity, heads * op.kv.heads.size), np.float32)
-    launches = lower_product(context, Job(replace(product, out=projected), beside))
-    constants, arguments = paging_terms(op.batch, op.kv)
-    query_norm, key_norm = op.head_norms or (None, None)
-    store = kernel(
-        _store_heads_contract(launches[-1].kernel.contract["out"].tolerance),
-        THREADS=32 * _WARPS,
-        HEADS=heads,
-        HEADS_NORMED=op.head_norms is not None,
-        VALUES_NORMED=op.normed_values,
-        TURNED=op.turns is not None,
-        **constants,
-    ).bind(
-        Grid((capacity, ceil_div(heads, _WARPS)), 32 * _WARPS),
-        **arguments,
-        projected=projected,
-        query_weight=query_norm.weight if query_norm else None,
-        key_weight=key_norm.weight if key_norm else None,
-        epsilon=query_norm.epsilon if query_norm else 0.0,
-        turns=op.turns,
-        queries=op.queries,
-    )
+    capacity, width = job.product.out.shape
+    constants, arguments = store_heads_terms(op, job.product.out)
+    contract = _store_heads_contract(launches[-1].kernel.contract["out"].tolerance)
+    grid = Grid((capacity, ceil_div(width // op.kv.heads.size, _WARPS)), 32 * _WARPS)
+    store = kernel(contract, THREADS=grid.threads, **constants).bind(grid, **arguments)
     return [*launches, store]

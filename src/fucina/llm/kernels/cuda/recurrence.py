@@ -5,9 +5,9 @@ import numpy as np
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, updates, writes
 from fucina.device.buffer import ceil_div
 from fucina.errors import UnsupportedError
-from fucina.llm.kernels.cuda.attention import BATCH
 from fucina.llm.kernels.cuda.context import Context, kernel
 from fucina.llm.kernels.operations import DeltaRule
+from fucina.llm.kernels.terms import BATCH, delta_gate_arguments, delta_rule_terms
 
 _THREADS, _WARPS, _ROWS = 128, 4, 16
 _STAGED_TOKENS = 16
@@ -57,36 +57,16 @@ def lower_delta_rule(context: Context, op: DeltaRule) -> list[Launch]:
             f"This model's gated delta rule has keys of {heads.key_size} elements, and the CUDA "
             f"backend takes multiples of 4 up to {_MOST_KEY_SIZE}. Use `--device cpu`."
         )
-    sizes = {
-        "THREADS": _THREADS,
-        "KEY_HEADS": heads.keys,
-        "VALUE_HEADS": heads.values,
-        "KEY_SIZE": heads.key_size,
-        "VALUE_SIZE": heads.value_size,
-        "CHANNELS": heads.channels,
-        "TAPS": heads.taps,
-    }
-    both = {
-        "count": op.batch.count,
-        "positions": op.batch.positions,
-        "sequences": op.batch.sequences,
-        "x": op.x,
-        "states": op.states,
-        "convolved": context.workspace((capacity, heads.channels), np.float32),
-        "gates": context.workspace((capacity, 2 * heads.values), np.float32),
-    }
-    convolve = kernel(_CONVOLVE, **sizes).bind(
+    sizes, both = delta_rule_terms(op, context.workspace(op.x.shape, np.float32))
+    both["gates"] = context.workspace((capacity, 2 * heads.values), np.float32)
+    convolve = kernel(_CONVOLVE, THREADS=_THREADS, **sizes).bind(
         Grid((capacity, ceil_div(2 * heads.keys + heads.values, _WARPS)), _THREADS),
         **both,
-        steps=op.steps,
-        strengths=op.strengths,
+        **delta_gate_arguments(op),
         filters=op.filters,
-        step_biases=op.step_biases,
-        rates=op.rates,
-        first=op.first,
     )
     blocks = ceil_div(heads.value_size, _ROWS), heads.values, min(capacity, _MOST_CHUNKS_AT_ONCE)
-    recur = kernel(_DELTA_RULE, **sizes, TOKENS=_STAGED_TOKENS).bind(
-        Grid(blocks, _THREADS), **both, out=op.out, first=op.first
+    recur = kernel(_DELTA_RULE, THREADS=_THREADS, **sizes, TOKENS=_STAGED_TOKENS).bind(
+        Grid(blocks, _THREADS), **both, out=op.out
     )
     return [convolve, recur]

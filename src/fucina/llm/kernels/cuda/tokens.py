@@ -7,14 +7,13 @@ from fucina.device.buffer import ceil_div
 from fucina.llm.kernels.cuda import layout
 from fucina.llm.kernels.cuda.context import Context, kernel
 from fucina.llm.kernels.operations import ADJUSTMENT, SAMPLING, Lookup, Randomise, Sample, Turns
+from fucina.llm.kernels.terms import COUNT, POSITIONS, RANDOMISE_OPERANDS, sample_arguments
 
-_COUNT = reads("count", np.int32, (1,))
-_POSITIONS = reads("positions", np.int32, ("capacity",))
 _LOOKUP = Contract(
     "lookup",
     (
-        _COUNT,
-        _POSITIONS,
+        COUNT,
+        POSITIONS,
         reads("tokens", np.int32, ("capacity",)),
         reads("table", np.uint8, ("BYTES",), alignment=16),
         reads("position_table", np.uint8, ("POSITION_BYTES",), alignment=16, when="POSITIONED"),
@@ -25,8 +24,8 @@ _LOOKUP = Contract(
 _TURNS = Contract(
     "turns",
     (
-        _COUNT,
-        _POSITIONS,
+        COUNT,
+        POSITIONS,
         reads("frequencies", np.float64, ("pairs",)),
         writes(
             "out",
@@ -39,7 +38,7 @@ _TURNS = Contract(
 _SAMPLE = Contract(
     "sample",
     (
-        _COUNT,
+        COUNT,
         reads("logits", np.float32, ("capacity", "VOCABULARY"), alignment=16),
         reads("settings", SAMPLING, ("capacity",)),
         reads("adjustments", ADJUSTMENT, ("most_adjustments",)),
@@ -48,15 +47,7 @@ _SAMPLE = Contract(
         writes("tokens", np.int32, ("capacity",)),
     ),
 )
-_RANDOMISE = Contract(
-    "randomise",
-    (
-        reads("pattern", np.uint32, ("period",)),
-        reads("free", np.uint32, ("period",)),
-        writes("out", np.uint32, ("words",)),
-    ),
-    {"seed": int},
-)
+_RANDOMISE = Contract("randomise", RANDOMISE_OPERANDS, {"seed": int})
 
 
 def lower_lookup(op: Lookup) -> Launch:
@@ -100,13 +91,8 @@ def lower_sample(context: Context, op: Sample) -> Launch:
     threads = 1024 if vocabulary > 16384 else 256
     return kernel(_SAMPLE, THREADS=threads, VOCABULARY=vocabulary).bind(
         Grid((blocks,), threads),
-        count=op.count,
-        logits=op.logits,
-        settings=op.settings,
-        adjustments=op.adjustments,
-        masks=op.masks,
+        **sample_arguments(op),
         adjusted=context.workspace((blocks, vocabulary), np.float32),
-        tokens=op.tokens,
     )
 
 

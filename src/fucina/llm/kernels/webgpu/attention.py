@@ -4,18 +4,10 @@ import numpy as np
 
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, scratch, writes
 from fucina.device.buffer import ceil_div
-from fucina.device.kernel import Constant
-from fucina.llm.kernels.gpu import PAGE_TABLE, POOL
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, paging_terms
 from fucina.llm.kernels.operations import PAGE, Attend
-from fucina.llm.kernels.webgpu.context import (
-    COUNT,
-    POSITIONS,
-    SEQUENCES,
-    Context,
-    kernel,
-    power_of_two,
-)
-from fucina.llm.kernels.webgpu.pages import paging_terms
+from fucina.llm.kernels.terms import COUNT, POSITIONS, SEQUENCES, Constants
+from fucina.llm.kernels.webgpu.context import Context, kernel, pool_constants, power_of_two
 
 _THREADS = 4 * PAGE
 _TEAM = 4
@@ -57,8 +49,8 @@ def lower_attention(context: Context, op: Attend) -> list[Launch]:
     partials = context.workspace(shape, np.float32) if splits > 1 else None
 
     paging_constants, paging = paging_terms(op.batch, op.kv)
-    constants: dict[str, Constant] = {"SPLITS": splits, "SINKS": op.sinks is not None}
-    constants |= paging_constants
+    constants: Constants = {"SPLITS": splits, "SINKS": op.sinks is not None}
+    constants |= paging_constants | pool_constants(op.kv)
     window = min(op.window or _NO_WINDOW, _NO_WINDOW)
     both = {"sinks": op.sinks, "out": op.out, "partials": partials}
     attend = kernel(_ATTEND, **constants).bind(

@@ -4,7 +4,7 @@ from fucina.device import Device, Launch
 from fucina.device.buffer import Array
 from fucina.device.webgpu import WebGpu
 from fucina.llm.formats import Format
-from fucina.llm.kernels import operations
+from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.backend import Backend, Workspace
 from fucina.llm.kernels.webgpu import (
     attention,
@@ -38,26 +38,26 @@ class WebGpuBackend(Backend):
     def pack(self, weight_format: Format, blocks: Array) -> Array:
         return layout.pack(weight_format, blocks)
 
-    def lower(self, operation: operations.Operation, workspace: Workspace) -> list[Launch]:
+    def lower(self, operation: ops.Operation, workspace: Workspace) -> list[Launch]:
         context = Context(self._gpu, workspace, self._deterministic, self.choices)
         match operation:
-            case operations.Lookup():
+            case ops.Lookup():
                 return tokens.lower_lookup(context, operation)
-            case operations.Turns():
+            case ops.Turns():
                 return [tokens.lower_turns(operation)]
-            case operations.Product():
+            case ops.Product():
                 return products.lower_product(context, products.Job(operation))
-            case operations.Blend():
+            case ops.Blend():
                 return [blending.lower_blend(operation)]
-            case operations.ProjectQkv():
+            case ops.ProjectQkv():
                 return qkv.lower_qkv(context, operation)
-            case operations.Attend():
+            case ops.Attend():
                 return attention.lower_attention(context, operation)
-            case operations.DeltaRule():
+            case ops.DeltaRule():
                 return recurrence.lower_delta_rule(context, operation)
-            case operations.MixExperts():
+            case ops.MixExperts():
                 return experts.lower_experts(context, operation)
-            case operations.Sample():
+            case ops.Sample():
                 return [tokens.lower_sample(context, operation)]
-            case operations.Randomise():
+            case ops.Randomise():
                 return tokens.lower_randomise(context, operation)

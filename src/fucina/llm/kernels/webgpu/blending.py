@@ -5,7 +5,8 @@ import numpy as np
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, writes
 from fucina.device.buffer import ceil_div
 from fucina.llm.kernels.operations import Blend
-from fucina.llm.kernels.webgpu.context import COUNT, kernel
+from fucina.llm.kernels.terms import COUNT, blend_arguments
+from fucina.llm.kernels.webgpu.context import kernel
 
 _THREADS = 256
 _ROWS = np.float32, ("capacity", "width")
@@ -33,17 +34,4 @@ def lower_blend(op: Blend) -> Launch:
         GATED=op.gate is not None,
         RESIDUAL=op.residual is not None,
         FACTORED=op.factor is not None,
-    ).bind(
-        Grid((capacity, ceil_div(width, run)), _THREADS),
-        count=op.count,
-        x=op.x,
-        norm_weight=op.norm.weight if op.norm else None,
-        gate=op.gate,
-        residual=op.residual,
-        factor=op.factor,
-        out=op.out,
-        run=run,
-        epsilon=op.norm.epsilon if op.norm else 0.0,
-        scale=op.scale,
-        gate_first=op.gate_first,
-    )
+    ).bind(Grid((capacity, ceil_div(width, run)), _THREADS), **blend_arguments(op), run=run)

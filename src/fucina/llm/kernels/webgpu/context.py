@@ -3,17 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from fucina.device import Contract, Kernel, reads
+from fucina.device import Contract, Kernel
 from fucina.device.kernel import Constant
 from fucina.device.webgpu import WebGpu
 from fucina.evidence.variants import Choices
 from fucina.llm.kernels.backend import Workspace
-
-COUNT = reads("count", np.int32, (1,))
-POSITIONS = reads("positions", np.int32, ("capacity",))
-SEQUENCES = reads("sequences", np.int32, ("capacity",))
+from fucina.llm.kernels.operations import KvLayer
 
 
 @dataclass(frozen=True)
@@ -29,5 +24,11 @@ def kernel(contract: Contract, /, **constants: Constant) -> Kernel:
     return Kernel(contract, Path(__file__).with_name(f"{contract.name}.wgsl"), constants)
 
 
+def pool_constants(kv: KvLayer) -> dict[str, Constant]:
+    """`pages.wgsl` sees the pool as words, so it needs the width of an element."""
+    return {"KV_BITS": 8 * kv.pool.dtype.itemsize}
+
+
 def power_of_two(least: int) -> int:
+    """Return the first that is `least` or more."""
     return 1 << max(least - 1, 0).bit_length()

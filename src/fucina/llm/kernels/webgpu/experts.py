@@ -5,7 +5,8 @@ import numpy as np
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, updates, writes
 from fucina.device.buffer import ceil_div
 from fucina.llm.kernels.operations import MixExperts, Product
-from fucina.llm.kernels.webgpu.context import COUNT, Context, kernel
+from fucina.llm.kernels.terms import COUNT
+from fucina.llm.kernels.webgpu.context import Context, kernel
 from fucina.llm.kernels.webgpu.products import Job, lower_product
 
 _THREADS = 128
@@ -47,10 +48,7 @@ def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
     shares = context.workspace((capacity, op.used), np.float32)
     hidden = context.workspace((capacity * op.used, op.up.rows), np.float32)
     outputs = context.workspace((capacity * op.used, width), np.float32)
-    to_scores, gate, to_hidden, from_hidden = op.affines
-    routing = Product(
-        op.count, op.x, to_scores, scores, op.router_norm or op.norm, scale=op.router_scale
-    )
+    _, gate, to_hidden, from_hidden = op.affines
     up = Job(Product(op.count, op.x, to_hidden, hidden, op.norm, gate, op.activation), used=op.used)
     down = Job(Product(op.count, hidden, from_hidden, outputs), used=op.used)
 
@@ -62,7 +60,8 @@ def lower_experts(context: Context, op: MixExperts) -> list[Launch]:
         chosen=chosen,
         shares=shares,
     )
-    launches, routes = [*lower_product(context, Job(routing)), route], {"chosen": chosen}
+    launches = [*lower_product(context, Job(op.routing(scores))), route]
+    routes = {"chosen": chosen}
     if not up.row_by_row(context):
         routes = {
             "loads": context.workspace((experts,), np.int32),

@@ -8,10 +8,9 @@ import numpy as np
 from fucina.device import Buffer, reads
 from fucina.device.buffer import ceil_div
 from fucina.device.contract import Operand
-from fucina.device.kernel import Constant
 from fucina.llm.kernels.blocks import CODINGS
-from fucina.llm.kernels.gpu import Terms
 from fucina.llm.kernels.operations import Weights
+from fucina.llm.kernels.terms import Arguments, Constants, Terms
 from fucina.llm.kernels.webgpu import layout
 from fucina.llm.kernels.webgpu.context import Context
 
@@ -58,7 +57,7 @@ def windows(context: Context, matrices: Sequence[Weights]) -> Iterator[Window]:
 def matrix_terms(context: Context, matrices: Sequence[Weights], window: Window) -> Terms:
     """Return what `MATRICES`, `WINDOW_SCALARS` and `tiles.wgsl` ask for."""
     codings = [CODINGS.get(matrix.format.name) for matrix in matrices]
-    constants: dict[str, Constant] = {
+    constants: Constants = {
         "COLUMNS": matrices[0].columns,
         "QUANTISED": any(codings),
         "FLOATING": not all(codings),
@@ -67,7 +66,7 @@ def matrix_terms(context: Context, matrices: Sequence[Weights], window: Window) 
         "ROWS1": 0,
         "ROWS2": 0,
     }
-    arguments: dict[str, Buffer | float | None] = {
+    arguments: Arguments = {
         "first_tile": window.tiles.start,
         "tiles": len(window.tiles),
         "two_to_23": 2.0**23,

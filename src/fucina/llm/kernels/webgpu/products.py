@@ -8,10 +8,10 @@ import numpy as np
 from fucina.device import Buffer, Contract, Grid, Launch, Tolerance, reads, updates, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
-from fucina.device.kernel import Constant
-from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, FusedProduct, Terms
+from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, FusedProduct, input_terms, paging_terms
 from fucina.llm.kernels.operations import Weights
-from fucina.llm.kernels.webgpu.context import COUNT, Context, kernel, power_of_two
+from fucina.llm.kernels.terms import COUNT, Constants, Terms
+from fucina.llm.kernels.webgpu.context import Context, kernel, pool_constants, power_of_two
 from fucina.llm.kernels.webgpu.layout import GROUP
 from fucina.llm.kernels.webgpu.matrices import (
     MATRICES,
@@ -20,7 +20,6 @@ from fucina.llm.kernels.webgpu.matrices import (
     matrix_terms,
     windows,
 )
-from fucina.llm.kernels.webgpu.pages import paging_terms
 
 FLOAT_SUMS = Tolerance(of_peak=1e-5)
 POOLED_SUMS = replace(FLOAT_SUMS, relative=2**-11)
@@ -77,17 +76,11 @@ _MATMUL = _product_contract(
 
 
 class Job(FusedProduct):
-    """Where its matrices have experts, it has `used` rows of output for each token and, unless it
-    is gated, as many rows of input.
-    """
+    """A product, with the sizes that decide its kernel and its grid."""
 
     @property
     def matrices(self) -> list[Weights]:
         return [affine.weights for affine in self.affines]
-
-    @property
-    def out_rows(self) -> int:
-        return self.product.out.shape[0]
 
     def row_by_row(self, context: Context) -> bool:
         """Whether it takes `matvec`, whose sums are the same in a step of any size."""
@@ -113,23 +106,11 @@ def lower_product(context: Context, job: Job, **routes: Buffer) -> list[Launch]:
 
 
 def _prepare_inputs(context: Context, job: Job) -> Launch:
-    product, norm = job.product, job.product.norm
+    product = job.product
     shape = (product.rows or product.x).shape[0], round_up(product.x.shape[1], GROUP)
-    return kernel(
-        _PREPARE_INPUTS,
-        ROWS_PER_TOKEN=1 if product.gate else job.used,
-        GATHERED=product.rows is not None,
-        NORMED=norm is not None,
-        CENTRED=norm is not None and norm.kind == "layer",
-    ).bind(
-        Grid(shape[:1], 256),
-        count=product.count,
-        rows=product.rows,
-        x=product.x,
-        norm_weight=norm.weight if norm else None,
-        norm_bias=norm.bias if norm else None,
-        epsilon=norm.epsilon if norm else 0.0,
-        prepared=context.workspace(shape, np.float32),
+    constants, arguments = input_terms(product)
+    return kernel(_PREPARE_INPUTS, ROWS_PER_TOKEN=job.input_rows_per_token, **constants).bind(
+        Grid(shape[:1], 256), **arguments, prepared=context.workspace(shape, np.float32)
     )
 
 
@@ -162,7 +143,7 @@ def _matmul(context: Context, job: Job, routes: dict[str, Buffer]) -> Iterator[L
 
 def _terms(context: Context, job: Job, window: Window) -> Terms:
     product, qkv, experts = job.product, job.paged, job.matrices[0].experts
-    own: dict[str, Constant] = {
+    own: Constants = {
         "GATHERED": product.rows is not None,
         "NORMED": product.norm is not None,
         "GATED": product.gate is not None,
@@ -198,5 +179,6 @@ def _terms(context: Context, job: Job, window: Window) -> Terms:
         own[f"BIASED{i}"], arguments[f"bias{i}"] = bias is not None, bias
     if qkv:
         paging_constants, paging = paging_terms(qkv.batch, qkv.kv)
-        own, arguments = own | paging_constants, arguments | paging | {"turns": qkv.turns}
+        own |= paging_constants | pool_constants(qkv.kv)
+        arguments |= paging | {"turns": qkv.turns}
     return constants | own, arguments

@@ -6,7 +6,8 @@ from fucina.device import Contract, Grid, Launch, Tolerance, reads, updates, wri
 from fucina.device.buffer import ceil_div
 from fucina.errors import UnsupportedError
 from fucina.llm.kernels.operations import DeltaRule
-from fucina.llm.kernels.webgpu.context import COUNT, POSITIONS, SEQUENCES, Context, kernel
+from fucina.llm.kernels.terms import BATCH, delta_gate_arguments, delta_rule_terms
+from fucina.llm.kernels.webgpu.context import Context, kernel
 
 _THREADS = 64
 _MOST_SIZE = 4 * _THREADS
@@ -15,7 +16,7 @@ _CHANNELS = np.float32, ("capacity", "CHANNELS"), 16
 _HEADS = np.float32, ("capacity", "VALUE_HEADS")
 _STATES = np.float32, ("state_rows", "elements"), 16
 _FLOATS = Tolerance(of_peak=2e-5)
-_BOTH = COUNT, POSITIONS, SEQUENCES, reads("x", *_CHANNELS)
+_BOTH = *BATCH, reads("x", *_CHANNELS)
 _CONVOLVE = Contract(
     "convolve",
     (
@@ -50,36 +51,14 @@ def lower_delta_rule(context: Context, op: DeltaRule) -> list[Launch]:
             f"{heads.value_size} elements, and the WebGPU backend takes up to {_MOST_SIZE}. "
             "Use `--device cpu`."
         )
-    sizes = {
-        "KEY_HEADS": heads.keys,
-        "VALUE_HEADS": heads.values,
-        "KEY_SIZE": heads.key_size,
-        "VALUE_SIZE": heads.value_size,
-        "CHANNELS": heads.channels,
-        "TAPS": heads.taps,
-    }
-    both = {
-        "count": op.batch.count,
-        "positions": op.batch.positions,
-        "sequences": op.batch.sequences,
-        "x": op.x,
-        "states": op.states,
-        "convolved": context.workspace((capacity, heads.channels), np.float32),
-    }
+    sizes, both = delta_rule_terms(op, context.workspace(op.x.shape, np.float32))
     convolve = kernel(_CONVOLVE, **sizes).bind(
-        Grid((capacity, 2 * heads.keys + heads.values), _THREADS),
-        **both,
-        filters=op.filters,
-        first=op.first,
+        Grid((capacity, 2 * heads.keys + heads.values), _THREADS), **both, filters=op.filters
     )
     recur = kernel(_DELTA_RULE, **sizes).bind(
         Grid((capacity, ceil_div(heads.values * heads.value_size, _THREADS)), _THREADS),
         **both,
-        steps=op.steps,
-        strengths=op.strengths,
-        step_biases=op.step_biases,
-        rates=op.rates,
+        **delta_gate_arguments(op),
         out=op.out,
-        first=op.first,
     )
     return [convolve, recur]

@@ -5,7 +5,8 @@ import numpy as np
 from fucina.device import Contract, Grid, Launch, Tolerance, reads, scratch, updates, writes
 from fucina.device.buffer import ceil_div, round_up
 from fucina.llm.kernels.operations import ADJUSTMENT, SAMPLING, Lookup, Randomise, Sample, Turns
-from fucina.llm.kernels.webgpu.context import COUNT, POSITIONS, Context, kernel
+from fucina.llm.kernels.terms import COUNT, POSITIONS, RANDOMISE_OPERANDS, sample_arguments
+from fucina.llm.kernels.webgpu.context import Context, kernel
 from fucina.llm.kernels.webgpu.matrices import MATRICES, WINDOW_SCALARS, matrix_terms, windows
 
 _THREADS = 256
@@ -47,15 +48,7 @@ _SAMPLE = Contract(
         writes("tokens", np.int32, ("capacity",)),
     ),
 )
-_RANDOMISE = Contract(
-    "randomise",
-    (
-        reads("pattern", np.uint32, ("period",)),
-        reads("free", np.uint32, ("period",)),
-        writes("out", np.uint32, ("words",)),
-    ),
-    {"seed": int, "piece": int},
-)
+_RANDOMISE = Contract("randomise", RANDOMISE_OPERANDS, {"seed": int, "piece": int})
 
 
 def lower_lookup(context: Context, op: Lookup) -> list[Launch]:
@@ -94,15 +87,10 @@ def lower_sample(context: Context, op: Sample) -> Launch:
     lists = capacity, round_up(vocabulary, 8 * _THREADS)
     return kernel(_SAMPLE, VOCABULARY=vocabulary).bind(
         Grid((capacity,), _THREADS),
-        count=op.count,
-        logits=op.logits,
-        settings=op.settings,
-        adjustments=op.adjustments,
-        masks=op.masks,
+        **sample_arguments(op),
         adjusted=context.workspace((capacity, vocabulary), np.float32),
         listed_tokens=context.workspace(lists, np.int32),
         listed_scores=context.workspace(lists, np.float32),
-        tokens=op.tokens,
     )
 
 
