@@ -11,10 +11,8 @@ from functools import cache as once
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
-
-from fucina.device import Buffer, Program, cache, host
-from fucina.device.cpu.backend import HostMemory
+from fucina.device import Program, cache
+from fucina.device.cpu.backend import HostDevice
 from fucina.device.cuda import Gpu
 from fucina.errors import DeviceError
 
@@ -66,7 +64,7 @@ class SimulatedProgram(Program):
         return seconds
 
 
-class SimulatedCuda(Gpu):
+class SimulatedCuda(Gpu, HostDevice):
     name = "CUDA simulator"
 
     def __init__(self, multiprocessors=2, hopper=False):
@@ -91,29 +89,8 @@ class SimulatedCuda(Gpu):
                 if fault := _scheduler().simulate_start(*call):
                     raise KernelFaultError(f"{launch.kernel.name}: {fault.decode()}")
 
-    def map_file(self, path):
-        return self.upload(np.fromfile(path, np.uint8))
-
-    def free_bytes(self):
-        return host.available_memory()
-
-    def synchronize(self):
-        pass
-
     def close(self):
         pass
-
-    def _allocate(self, nbytes):
-        return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY))
-
-    def _write(self, buffer, array):
-        _bytes(buffer)[:] = array.reshape(-1).view(np.uint8)
-
-    def _read(self, array, buffer):
-        array.reshape(-1).view(np.uint8)[:] = _bytes(buffer)
-
-    def _copy(self, target, source):
-        _bytes(target)[:] = _bytes(source)
 
     def _load(self, binary, name):
         _scheduler()
@@ -127,10 +104,6 @@ class SimulatedCuda(Gpu):
             sizes = (*self._blocks(launch), grid.threads, grid.shared_bytes, self.shared_bytes)
             calls.append((entry, kernel, launch.pack(), (ctypes.c_uint * len(sizes))(*sizes)))
         return SimulatedProgram(launches, calls)
-
-
-def _bytes(buffer: Buffer):
-    return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))
 
 
 @once

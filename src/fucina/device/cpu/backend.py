@@ -95,7 +95,43 @@ class CpuProgram(Program):
         return [float(value) for value in seconds]
 
 
-class CpuDevice(Device):
+class HostDevice(Device):
+    """Its buffers are in the host's memory. So are those of a device that stands in for a GPU."""
+
+    def map_file(self, path: Path) -> Buffer:
+        try:
+            with path.open("rb") as file:
+                memory = HostMemory(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            raise StorageError(f"Could not map {path}: {error.strerror}.") from error
+        return Buffer(memory, 0, (memory.nbytes,), np.dtype(np.uint8))
+
+    def free_bytes(self) -> int:
+        return host.available_memory()
+
+    def synchronize(self) -> None:
+        pass  # A replay returns when it has finished.
+
+    def _allocate(self, nbytes: int) -> Memory:
+        try:
+            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=_OWN_PAGES))
+        except (OSError, OverflowError) as error:
+            raise CapacityError(
+                f"Could not allocate {format_bytes(nbytes)} of memory; "
+                f"{format_bytes(self.free_bytes())} are free."
+            ) from error
+
+    def _write(self, buffer: Buffer, array: Array) -> None:
+        ctypes.memmove(buffer.address, array.ctypes.data, array.nbytes)
+
+    def _read(self, array: Array, buffer: Buffer) -> None:
+        ctypes.memmove(array.ctypes.data, buffer.address, array.nbytes)
+
+    def _copy(self, target: Buffer, source: Buffer) -> None:
+        ctypes.memmove(target.address, source.address, source.nbytes)
+
+
+class CpuDevice(HostDevice):
     backend = "cpu"
     compiler: CCompiler
 
@@ -120,40 +156,8 @@ class CpuDevice(Device):
         """What has run, what has only been emulated, and what has only been compiled."""
         return self.compiler.target.standing()
 
-    def map_file(self, path: Path) -> Buffer:
-        try:
-            with path.open("rb") as file:
-                memory = HostMemory(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except OSError as error:
-            raise StorageError(f"Could not map {path}: {error.strerror}.") from error
-        return Buffer(memory, 0, (memory.nbytes,), np.dtype(np.uint8))
-
-    def free_bytes(self) -> int:
-        return host.available_memory()
-
-    def synchronize(self) -> None:
-        pass  # A replay returns when it has finished.
-
     def close(self) -> None:
         self._pool.close()
-
-    def _allocate(self, nbytes: int) -> Memory:
-        try:
-            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=_OWN_PAGES))
-        except (OSError, OverflowError) as error:
-            raise CapacityError(
-                f"Could not allocate {format_bytes(nbytes)} of memory; "
-                f"{format_bytes(self.free_bytes())} are free."
-            ) from error
-
-    def _write(self, buffer: Buffer, array: Array) -> None:
-        ctypes.memmove(buffer.address, array.ctypes.data, array.nbytes)
-
-    def _read(self, array: Array, buffer: Buffer) -> None:
-        ctypes.memmove(array.ctypes.data, buffer.address, array.nbytes)
-
-    def _copy(self, target: Buffer, source: Buffer) -> None:
-        ctypes.memmove(target.address, source.address, source.nbytes)
 
     def _load(self, binary: Path, name: str) -> int | None:
         # ctypes never unloads a library, so the address stays good.
