@@ -1,6 +1,7 @@
 """Typed views of device memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -67,3 +68,15 @@ class Buffer:
         start = max(self.offset, other.offset)
         end = min(self.offset + self.nbytes, other.offset + other.nbytes)
         return self.memory is other.memory and start < end
+
+
+Allocate = Callable[[Shape, DTypeLike], Buffer]
+
+
+class _NoMemory:
+    address = nbytes = 0
+
+
+def unbacked(shape: Shape, dtype: DTypeLike) -> Buffer:
+    """Return a buffer without memory. It can be cut up and bound, to plan or describe a launch."""
+    return Buffer(_NoMemory(), 0, shape, np.dtype(dtype))

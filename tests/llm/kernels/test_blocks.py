@@ -3,7 +3,7 @@ import pytest
 
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels import reference
-from fucina.llm.kernels.blocks import CODINGS, GRID_UNIT, grid, split_blocks
+from fucina.llm.kernels.blocks import CODINGS, grid, split_blocks
 from tests.llm.kernels.rig import random_blocks
 
 
@@ -22,7 +22,7 @@ def test_fields_give_the_values_that_gguf_reads(name):
         steps = np.array(coding.levels, np.float32)[fields.codes]
     if coding.on_grid:
         negative = np.unpackbits(fields.signs, axis=-1, bitorder="little")
-        steps = grid()[fields.codes].reshape(negative.shape) * np.where(negative, -1, 1) * GRID_UNIT
+        steps = grid()[fields.codes].reshape(negative.shape) * np.where(negative, -1, 1) / 8
     if coding.power_of_two:
         scales = 2.0 ** (scales - 128.0)
     values = spread(scales, fields.group_scales) * steps

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from fucina.evidence.harness import Harness
 from fucina.evidence.workload import Case, Job
 from fucina.llm.compiler.graph import DeltaHeads, Heads
@@ -17,6 +15,7 @@ from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.variants import JOB_NAME, stages
 from fucina.llm.kernels.webgpu.layout import PACKED_FORMATS
 from fucina.llm.quantiser import cases as quantiser
+from fucina.llm.runtime.memory import KV_TYPES
 
 STEPS: tuple[Chunks, ...] = ([(300, 1)], [(240, 37), (0, 3), (530, 1)], [(0, 70), (31, 69)])
 """A token alone, a mix and a long step: backends have other kernels for each."""
@@ -37,7 +36,6 @@ def cases(backend: str) -> Iterator[Case]:
     by_stage: dict[str, list[ops.Operation]] = {
         "launch": [_experts(F32, F32)],
         "fusion": [_GATED, _ADDED],
-        "kv": [],
         "product_tile": [_GATED],
         "attention_tile": [_ATTEND],
         "matvec_threads": [_ADDED],
@@ -45,7 +43,7 @@ def cases(backend: str) -> Iterator[Case]:
     }
     for stage in stages(backend):
         for variant in stage.variants[1:]:
-            for pattern in by_stage[stage.name] or _with_kv(variant.name):
+            for pattern in _with_kv(variant.name) if stage.name == "kv" else by_stage[stage.name]:
                 yield operation_case(pattern, {stage.name: variant.name})
 
 
@@ -92,7 +90,7 @@ def _patterns() -> Iterator[ops.Operation]:
 
 
 def _with_kv(name: str) -> list[ops.Operation]:
-    layer = kv(_HEADS, {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}[name])
+    layer = kv(_HEADS, KV_TYPES[name])
     return [_projection(F32, F32, layer), replace(_ATTEND, kv=layer)]
 
 

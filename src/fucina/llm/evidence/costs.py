@@ -58,6 +58,7 @@ def _arithmetic(launch: Launch, matrices: Sequence[ops.Weights]) -> Arithmetic:
 def _cost(
     launch: Launch, op: ops.Operation, matrices: Sequence[ops.Weights], load: Load
 ) -> tuple[float, float]:
+    """Return the bytes moved, and the operations."""
     at_head = isinstance(op, ops.Sample) or (isinstance(op, ops.Product) and op.rows is not None)
     rows = load.outputs if at_head else load.tokens
     moved, computed = _activation_bytes(launch, op, rows), 0.0
@@ -95,11 +96,13 @@ def _activation_bytes(launch: Launch, op: ops.Operation, rows: int) -> float:
     total = 0
     for name, buffer in launch.buffers.items():
         per_token = len(buffer.shape) == 2 and buffer.dtype.kind == "f"
-        if per_token and name not in _NOT_PER_TOKEN:
-            routed = isinstance(op, ops.MixExperts) and buffer.shape[0] > op.x.shape[0]
-            count = rows * (op.used if routed and isinstance(op, ops.MixExperts) else 1)
-            kept = launch.kernel.contract[name].access is not Access.SCRATCH
-            total += kept * buffer[:count].nbytes
+        is_scratch = launch.kernel.contract[name].access is Access.SCRATCH
+        if not per_token or is_scratch or name in _NOT_PER_TOKEN:
+            continue
+        if isinstance(op, ops.MixExperts) and buffer.shape[0] > op.x.shape[0]:
+            total += buffer[: rows * op.used].nbytes  # A row for each expert that a token uses.
+        else:
+            total += buffer[:rows].nbytes
     return total
 
 

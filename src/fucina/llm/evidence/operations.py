@@ -84,10 +84,14 @@ def _weights(rig: Rig, like: ops.Weights) -> tuple[ops.Weights, _Values]:
 
 
 def _affine(rig: Rig, like: ops.Affine) -> tuple[ops.Affine, Function]:
-    (weights, values), (buffer, bias) = _weights(rig, like.weights), _vector(rig, like.bias)
-    return ops.Affine(
-        weights, buffer
-    ), lambda h: (h @ values.distinct.T).take(values.picks[0], 1) + bias
+    weights, values = _weights(rig, like.weights)
+    buffer, bias = _vector(rig, like.bias)
+
+    def apply(h: Array) -> Array:
+        y: Array = (h @ values.distinct.T).take(values.picks[0], 1) + bias
+        return y
+
+    return ops.Affine(weights, buffer), apply
 
 
 def _vector(rig: Rig, like: Buffer | None, absent: float = 0.0) -> tuple[Buffer | None, Array]:
@@ -307,7 +311,10 @@ def _sample(rig: Rig, vocabulary: int, count: int) -> None:
         logits[-1, -1] = np.nan
     best = np.unique(np.nan_to_num(logits).argmax(axis=1))
     table = np.array([(token, 1.3, -0.5) for token in best], ops.ADJUSTMENT)
-    draws = [(*d[:4], rig.rng.random(), d[4], 0, d[5] * len(table)) for d in _DRAWS[:count]]
+    draws = [
+        (*filters, rig.rng.random(), masked, 0, adjusted * len(table))
+        for *filters, masked, adjusted in _DRAWS[:count]
+    ]
     settings = np.array(draws, ops.SAMPLING)
     masks = rig.rng.integers(0, 2**32, (count, ceil_div(vocabulary, 32)), np.uint32)
     out = rig.allocate((rig.capacity(count),), np.int32)

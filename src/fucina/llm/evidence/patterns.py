@@ -6,20 +6,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fucina.device import Buffer
+from fucina.device.buffer import unbacked
 from fucina.llm.compiler.graph import Heads
 from fucina.llm.formats import Format
 from fucina.llm.kernels import operations as ops
 
 
-class _Nowhere:
-    address = nbytes = 0
-
-
 def blank(*shape: int, dtype: DTypeLike = np.float32) -> Buffer:
-    return Buffer(_Nowhere(), 0, shape, np.dtype(dtype))
+    return unbacked(shape, dtype)
 
 
 ANY = blank()
+"""Stands for a buffer of which only the presence counts."""
 BATCH = ops.Batch(ANY, ANY, ANY, ANY, ANY)
 
 
@@ -58,9 +56,8 @@ def describe(op: ops.Operation) -> str:
         plain = value in (0, None) or (value == 1 and name.endswith(("scale", "magnitude")))
         if name not in _UNSAID and not plain:
             parts.append(_field(name.replace("_", " "), value))
-    return f"{_NAMES.get(type(op), type(op).__name__.lower())} ({', '.join(parts)})".replace(
-        " ()", ""
-    )
+    kind = _NAMES.get(type(op), type(op).__name__.lower())
+    return f"{kind} ({', '.join(parts)})" if parts else kind
 
 
 def _field(name: str, value: object) -> str:

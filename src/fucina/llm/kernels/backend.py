@@ -1,19 +1,17 @@
 """What the runtime needs of a backend's language-model kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from numpy.typing import DTypeLike
-
-from fucina.device import Buffer, Device, Launch
-from fucina.device.buffer import Array, Shape
+from fucina.device import Device, Launch
+from fucina.device.buffer import Allocate, Array
 from fucina.evidence.variants import Choices
 from fucina.llm.formats import FORMATS, Q8_0, Format
 from fucina.llm.kernels.operations import Operation, Product
 from fucina.llm.kernels.unfused import unfuse
 from fucina.llm.kernels.variants import stages
 
-Workspace = Callable[[Shape, DTypeLike], Buffer]
+Workspace = Allocate
 """Gives buffers that hold anything at first, and last for the launches of one operation."""
 
 PACK_ROWS = 128

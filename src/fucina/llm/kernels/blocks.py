@@ -20,7 +20,7 @@ class Coding:
 
     With `levels`, a code stands for `levels[code]`. With `power_of_two`, a scale is a byte `e` that
     stands for `2 ** (e - 128)`. With `on_grid`, eight weights share one code: they are
-    `grid()[code] * GRID_UNIT`, each with a sign of its own.
+    `grid()[code] / 8`, each with a sign of its own.
     """
 
     bits: int
@@ -32,7 +32,6 @@ class Coding:
     on_grid: bool = False
 
 
-GRID_UNIT = 1 / 8
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Twice E2M1's values.
 

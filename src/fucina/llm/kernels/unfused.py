@@ -1,17 +1,15 @@
 """Takes a fused product apart, so that what fusion gains can be measured."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fucina.device import Buffer
-from fucina.device.buffer import Shape
+from fucina.device.buffer import Allocate
 from fucina.llm.kernels.operations import Blend, Operation, Product
 
 
-def unfuse(op: Product, workspace: Callable[[Shape, DTypeLike], Buffer]) -> list[Operation]:
+def unfuse(op: Product, workspace: Allocate) -> list[Operation]:
     """Return operations that together do what `op` does. An activation stays with its product."""
     if op.rows is not None or op.cap:  # The head, which reads only some rows.
         return [op]
@@ -27,12 +25,13 @@ def unfuse(op: Product, workspace: Callable[[Shape, DTypeLike], Buffer]) -> list
     if not (op.gate or op.accumulate):
         return [*parts, op]
 
-    gates, y = like(op.out) if op.gate else None, like(op.out)
-    if op.gate and gates:
+    gates = residual = None
+    if op.gate:
+        gates = like(op.out)
         parts.append(Product(op.count, op.x, op.gate, gates, op.norm, activation=op.activation))
-    activation = None if op.gate else op.activation
-    parts.append(Product(op.count, op.x, op.affine, y, op.norm, None, activation, op.scale))
-    residual = like(op.out) if op.accumulate else None
-    if residual:  # A blend does not work in place.
+    y, activation = like(op.out), None if op.gate else op.activation
+    parts.append(replace(op, out=y, gate=None, activation=activation, accumulate=False))
+    if op.accumulate:  # A blend does not work in place.
+        residual = like(op.out)
         parts.append(Blend(op.count, op.out, residual))
     return [*parts, Blend(op.count, y, op.out, gate=gates, residual=residual)]

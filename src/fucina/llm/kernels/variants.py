@@ -114,6 +114,7 @@ def choose(device: Device) -> Choices:
 
 
 def _kernel_names(folder: Path) -> set[str]:
+    """Return the names that a user's edited source may stand in for."""
     if shaders := {path.stem: path.read_text(encoding="utf-8") for path in folder.glob("*.wgsl")}:
         return {name for name, text in shaders.items() if f"\nfn {name}()" in text}
     sources = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.c*"))

@@ -52,35 +52,36 @@ class Piece:
 
 def deploy(artifact: GgufFile, placement: Placement) -> Buffer:
     """Return the artifact's weights on the device, after packing them if the cache has none."""
-    layout = placement.backend.layout
-    plan = [(part, span, placement.formats[part.tensor]) for part, span in placement.spans.items()]
-    digest = hashlib.sha256(repr(plan).encode()).hexdigest()
-    name = f"{_stem(artifact.path)}-{layout}"
+    binding = _binding(artifact, placement)
+    name = f"{_stem(artifact.path)}-{binding['layout']}"
     # A split model's part has a name of its own, so that it never replaces the whole.
-    path = cache_dir("deployments") / (
-        f"{name}.bin" if placement.whole else f"{name}-part-{digest[:16]}.bin"
-    )
-    states = [part.stat() for part in artifact.paths]
-    binding = {
-        "version": FORMAT_VERSION,
-        "fucina": VERSION,
-        "artifact": str(artifact.path.resolve()),
-        # Another file can be given the same size and time, but not the same inode and its time.
-        "stamp": [*artifact.stamp, *(n for s in states for n in (s.st_ino, s.st_ctime_ns))],
-        "layout": layout,
-        "placement": digest,
-        "bytes": placement.size,
-    }
+    part = "" if placement.whole else f"-part-{binding['placement'][:16]}"
+    path = cache_dir("deployments") / f"{name}{part}.bin"
     _announce_widening(artifact, placement)
     if not binding.items() <= _read_binding(path).items():
         check_tensors(artifact)
         _remove_orphans(path.parent)
-        for of_another_split in () if placement.whole else path.parent.glob(f"{name}-part-*.bin"):
+        for of_another_split in path.parent.glob(f"{name}-part-*.bin") if part else ():
             with suppress(OSError):
                 of_another_split.unlink()
         require_disk(path, placement.size)
         _build(path, artifact, placement, binding)
     return placement.backend.device.map_file(path)[: placement.size]
+
+
+def _binding(artifact: GgufFile, placement: Placement) -> dict[str, Any]:
+    plan = [(part, span, placement.formats[part.tensor]) for part, span in placement.spans.items()]
+    states = [part.stat() for part in artifact.paths]
+    return {
+        "version": FORMAT_VERSION,
+        "fucina": VERSION,
+        "artifact": str(artifact.path.resolve()),
+        # Another file can be given the same size and time, but not the same inode and its time.
+        "stamp": [*artifact.stamp, *(n for s in states for n in (s.st_ino, s.st_ctime_ns))],
+        "layout": placement.backend.layout,
+        "placement": hashlib.sha256(repr(plan).encode()).hexdigest(),
+        "bytes": placement.size,
+    }
 
 
 def deployments_of(artifact: Path) -> list[Path]:

@@ -1,15 +1,14 @@
 """Plans a model's memory before any of it is taken, and chooses the context that fits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, Device
-from fucina.device.buffer import Shape, ceil_div
+from fucina.device.buffer import Allocate, Shape, ceil_div, unbacked
 from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
@@ -56,8 +55,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """What one device is to hold of a model."""
+
     context: int
-    pool_shape: Shape
+    pool_shape: Shape  # [pages, elements]
     kv_type: np.dtype[Any]
     sequences: int
     weight_bytes: int
@@ -75,9 +76,6 @@ class MemoryPlan:
     @property
     def total_bytes(self) -> int:
         return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.state_bytes
-
-
-Allocate = Callable[[Shape, DTypeLike], Buffer]
 
 
 def output_buckets(backend: Backend) -> list[int]:
@@ -123,11 +121,15 @@ def plan_memory(
     chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), sequences, scratch_bytes)
     if chosen.kv_bytes > spare:
         raise _too_large(chosen, free, fitting)
-    pages = chosen.pool_shape[0]
-    wanted = min(sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
-    for_pool = min(int(_SHARED_SHARE * spare), device.largest_operand)
-    affordable = for_pool // (chosen.kv_bytes // pages)
-    return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), page_length))
+    return _with_shared_pool(chosen, min(int(_SHARED_SHARE * spare), device.largest_operand))
+
+
+def _with_shared_pool(plan: MemoryPlan, most_bytes: int) -> MemoryPlan:
+    """Grow the pool for replies side by side, as far as `most_bytes` allow."""
+    pages, page_length = plan.pool_shape
+    wanted = min(plan.sequences, _SHARED_CONTEXTS) * ceil_div(plan.context, PAGE)
+    affordable = most_bytes // (plan.kv_bytes // pages)
+    return replace(plan, pool_shape=(max(pages, min(wanted, affordable)), page_length))
 
 
 def _past_binding(device: Device, context: int, bindable: int) -> CapacityError:
@@ -190,21 +192,10 @@ def resident_buffers(
     )
 
 
-class _Unbacked:
-    """Stands in for an allocation while launches are only being measured."""
-
-    address = 0
-    nbytes = 2**62
-
-
-def _unbacked(shape: Shape, dtype: DTypeLike) -> Buffer:
-    return Buffer(_Unbacked(), 0, shape, np.dtype(dtype))
-
-
 def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: MemoryPlan) -> int:
-    weights = _unbacked((placement.size,), np.uint8)
-    resident = resident_buffers(stages, plan, weights, _unbacked, _unbacked)
-    scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
+    weights = unbacked((placement.size,), np.uint8)
+    resident = resident_buffers(stages, plan, weights, unbacked, unbacked)
+    scratch = unbacked((2**62,), np.uint8)
     most_outputs = output_buckets(placement.backend)[-1]
     kinds = {_kind(stage, placement): stage for stage in placement.stages}.values()
     # A step may pair any bucket with fewer outputs, so the two parts are bounded apart.

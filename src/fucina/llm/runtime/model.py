@@ -2,7 +2,7 @@
 
 import reprlib
 import threading
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fucina.errors import InputError
 from fucina.llm.runtime.generation import Generation, Reply, Stream
-from fucina.llm.runtime.prompts import Prompt, checked_ids, require_room
+from fucina.llm.runtime.prompts import Prompt, checked_ids, is_list, require_room
 from fucina.llm.runtime.requests import Options
 from fucina.llm.runtime.runtime import Runtime
 from fucina.llm.runtime.sampling import Sampler, Sampling
@@ -75,7 +75,7 @@ class Model:
         self, prompts: Iterable[Prompt], **options: Unpack[Options]
     ) -> list[Generation]:
         """Like `generate` for each prompt, but much faster: their tokens share steps."""
-        if isinstance(prompts, str | bytes | Mapping | Set) or not isinstance(prompts, Iterable):
+        if not is_list(prompts):
             raise InputError(f"Expected a list of prompts, not {reprlib.repr(prompts)}.")
         return self._runtime.finish([self._runtime.reply(prompt, options) for prompt in prompts])
 

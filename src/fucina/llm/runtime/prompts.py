@@ -14,6 +14,7 @@ Prompt = str | Sequence[int] | NDArray[np.integer] | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages."""
 
 _TEXT_PART = 2**19  # characters
+_NO_LIST = (str, bytes, bytearray, Mapping, Set)
 
 
 def is_text(prompt: Prompt) -> bool:
@@ -36,11 +37,14 @@ def encode(prompt: Any, tokenizer: Tokenizer, context: int) -> list[int]:
     return tokenizer.encode_chat(prompt)
 
 
+def is_list(value: object) -> bool:
+    """Tell whether a value holds items in order. Text and mappings only seem to."""
+    return isinstance(value, Iterable) and not isinstance(value, _NO_LIST)
+
+
 def checked_ids(token_ids: Iterable[Any], vocabulary: int) -> list[int]:
     plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    if isinstance(plain, str | bytes | bytearray | Mapping | Set) or not isinstance(
-        plain, Iterable
-    ):
+    if not is_list(plain):
         raise InputError(f"Expected a list of token ids, not {reprlib.repr(token_ids)}.")
     ids = list(plain)
     for token in ids:

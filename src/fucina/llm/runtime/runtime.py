@@ -16,16 +16,17 @@ from fucina.llm.gguf import GgufFile, Metadata
 from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.generation import Generation, Reply
+from fucina.llm.runtime.lock import FairLock
 from fucina.llm.runtime.requests import Requests
 from fucina.llm.runtime.scheduling import Scheduler
 from fucina.llm.runtime.scheduling.draft import Draft
 from fucina.llm.runtime.scheduling.lookup import Lookup
 from fucina.llm.runtime.scheduling.speculation import Guesser, Speculator
-from fucina.llm.runtime.turns import Turns
 from fucina.progress import progress
 from fucina.version import VERSION
 
-_LONG_TEXT = 1024  # tokens
+_LONG_TEXT = 1024
+"""A prompt of more tokens is read with a progress bar."""
 _STALL_SECONDS = 2e-4
 
 
@@ -48,9 +49,15 @@ class Origin:
 
 @dataclass(frozen=True)
 class Loaded:
+    """All that holds a device's memory, which closing a runtime lets go of."""
+
     engine: Engine
     scheduler: Scheduler
     draft: Engine | None
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine, self.draft] if self.draft else [self.engine]
 
 
 class Runtime(Requests):
@@ -77,7 +84,7 @@ class Runtime(Requests):
         """The failure that has put the device out of use, if one has."""
         self._open: Loaded | None = Loaded(engine, scheduler, draft)
         self._queue = serving.queue
-        self._turns, self._submitting = Turns(), threading.Lock()
+        self._engine_lock, self._submitting = FairLock(), threading.Lock()
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -87,6 +94,7 @@ class Runtime(Requests):
         return {
             "artifact": _content_name(self._origin.artifact) if self._origin else token_hex(),
             **engine.state.describe(),
+            # Some models turn keys by other angles in a context past their original one.
             "context": str([self.context > r.original_context for r in ropes if r.long_divisors]),
             "release": VERSION,
         }
@@ -113,13 +121,13 @@ class Runtime(Requests):
         if not reply.done:
             reply.cancelled = True
 
-    def advance(self, unless: Callable[[], bool] = bool) -> list[Reply]:
+    def advance(self, unless: Callable[[], bool] | None = None) -> list[Reply]:
         """Run a step, and return the replies that got tokens or ended.
 
         If the engine raises, every open reply has ended with that error.
         """
         with self.turn() as loaded:
-            if unless():  # Another thread's steps have done what the caller waits for.
+            if unless and unless():  # Another thread's steps have done what the caller waits for.
                 return []
             steps = loaded.scheduler.counts.steps
             try:
@@ -138,7 +146,7 @@ class Runtime(Requests):
             for reply in replies:
                 while not reply.done:
                     self.advance(unless=lambda: reply.done)  # noqa: B023 (it is called at once)
-                reply.result()
+                reply.result()  # Its error, if it has one, cancels the others at once.
         return [reply.result() for reply in replies]
 
     def pieces(self, reply: Reply) -> Generator[str, None, Generation]:
@@ -156,13 +164,13 @@ class Runtime(Requests):
     @contextmanager
     def turn(self) -> Iterator[Loaded]:
         """Lend the engine and its scheduler, between two steps."""
-        with self._turns.take():
+        with self._engine_lock.take():
             yield self._loaded()
 
     def warm_up(self) -> None:
         """Do now all that a first request would wait for: kernels, recordings and the tokenizer."""
         with self.turn() as loaded:
-            for engine in filter(None, (loaded.engine, loaded.draft)):
+            for engine in loaded.engines:
                 engine.record_all()
         self.finish([self.reply([0], {"max_tokens": 1})])
 
@@ -170,8 +178,7 @@ class Runtime(Requests):
         """Return counts and the memory account. It does not wait for a step."""
         loaded = self._loaded()
         scheduler, book = loaded.scheduler, loaded.engine.pages
-        engines = filter(None, (loaded.engine, loaded.draft))
-        parts = [(part.plan, engine.pages) for engine in engines for part in engine.parts]
+        parts = [(part.plan, engine.pages) for engine in loaded.engines for part in engine.parts]
         running = len(scheduler.roster.running)
         return {
             "device": loaded.engine.device.name,
@@ -191,11 +198,11 @@ class Runtime(Requests):
 
     def close(self) -> None:
         """End the open replies, and free the model's memory and threads."""
-        with self._turns.take(), self._submitting:
+        with self._engine_lock.take(), self._submitting:
             if (loaded := self._open) is not None:
                 self._open = None
                 loaded.scheduler.fail(_closed())
-                for engine in filter(None, (loaded.engine, loaded.draft)):
+                for engine in loaded.engines:
                     engine.close()
 
     def _loaded(self) -> Loaded:

@@ -116,8 +116,8 @@ class Sampler:
         self.position = position
         """How many tokens have been accepted under this seed."""
         self._key = _scramble(self.seed)
-        self._counts: dict[int, int] = {}
-        self._rows: dict[int, int] = {}
+        self._counts: dict[int, int] = {}  # How often each token has been generated.
+        self._rows: dict[int, int] = {}  # Each adjusted token's row of the table.
         self._table = np.zeros(64, ADJUSTMENT)
         self.penalises = (
             sampling.repetition_penalty != 1

@@ -19,7 +19,7 @@ class Home:
     pool: Buffer  # [pages, ...]
     page_table: Buffer  # int32 [slots, pages of a context]
     states: Buffer | None  # [slots, elements]
-    layers: int = 0
+    layers: int  # Those that keep keys and values, or a state.
 
 
 class StateStore:

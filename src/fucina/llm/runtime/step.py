@@ -90,7 +90,8 @@ class Step:
         """Return the launches of some of the model's stages. The last stage brings the draw."""
         launches = []
         for stage in stages:
-            for operation in self._finale() if stage is self._head else [self._operation(stage)]:
+            operations = self._head_and_draw() if stage is self._head else [self._operation(stage)]
+            for operation in operations:
                 workspace = Bump(self._scratch, self.buffer_bytes)
                 launches += self.backend.launches(operation, workspace)
                 self.workspace_bytes = max(self.workspace_bytes, workspace.end - self.buffer_bytes)
@@ -133,7 +134,7 @@ class Step:
                 return self._experts(stage, inputs[0], out)
         raise TypeError(f"{type(stage).__name__} has no operation")
 
-    def _finale(self) -> list[ops.Operation]:
+    def _head_and_draw(self) -> list[ops.Operation]:
         assert isinstance(self._head, s.ProductStage)
         count, settings = self._input("output_count"), self._input("settings")
         adjustments = self._resident.adjustments

@@ -25,7 +25,7 @@ class Room:
         adjustments = job.reply.sampler.adjustment_count
         tokens = min(tokens, job.unread, self.tokens, job.first_draw - start + self.draws)
         if tokens == job.unread and not (adjustments <= self.adjustments and _may_draw(job)):
-            tokens -= 1
+            tokens -= 1  # The last token brings the draw, so it waits for a later step.
         self.tokens -= tokens
         self.draws -= max(0, start + tokens - job.first_draw)
         self.adjustments -= adjustments if tokens == job.unread else 0

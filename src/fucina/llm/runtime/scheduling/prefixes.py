@@ -11,9 +11,12 @@ MAX_PREFIXES = 256
 _SHORT, _MAX_SHORT = 8 * PAGE, 32
 """Short prefixes are cheap to compute again, so a flood of them must not push out the long ones."""
 _STRIDE = 128
+"""Lists are compared so many tokens at a time, which is far quicker than one by one."""
 
 
 class State(Protocol):
+    """What scheduling needs of a `StateStore`."""
+
     pages: PageBook
     recurrent: bool
 

@@ -68,8 +68,9 @@ class _Flight:
     started: float
     wish: Wish | None
     only_writes: bool
+    """Whether it reads no prompt. Only such a step's time tells what guessing costs."""
     works: dict[Job, _Work] = field(default_factory=dict)
-    read: Submitted = list
+    read: Submitted = field(init=False)
 
 
 class Scheduler:
@@ -177,12 +178,14 @@ class Scheduler:
                 self.roster.retire(job)
                 self._end(job, error)
                 continue
-            rows = slice(row, row := row + len(chunk.draws))
+            rows = slice(row, row + len(chunk.draws))
+            row = rows.stop
             flight.works[job] = self._work(job, rows, count, guesses.get(job, ()))
             chunks.append(chunk)
         return self._submit(flight, chunks) if chunks else None
 
     def _guesses(self, wish: Wish, shares: dict[Job, int], room: Room) -> dict[Job, list[int]]:
+        """Return the guesses that the step's `room` and the pool can take."""
         counts = {}
         for job, wanted in wish.counts.items():
             adjustments = job.reply.sampler.adjustment_count + wanted
@@ -203,6 +206,7 @@ class Scheduler:
     ) -> Chunk:
         reply, start = job.reply, job.sequence.length
         tokens = job.tokens[start : start + count]
+        # An observer needs logits, which come only with a draw. Those tokens are thrown away.
         draws = [GREEDY] * max(0, start + count - job.first_draw)
         if count < job.unread:
             return Chunk(job.sequence, tokens, draws)
@@ -211,7 +215,7 @@ class Scheduler:
         draws[-1] = reply.sampler.draw(ahead=job.undrawn)
         if reply.constraint:
             draws[-1] = replace(draws[-1], mask=reply.constraint.mask())
-        if before and job.undrawn:
+        if before and job.undrawn:  # The device puts the last step's draw in place of the 0.
             return Chunk(job.sequence, [0], draws, fed=before.works[job].rows.start)
         return Chunk(job.sequence, tokens, draws)
 
@@ -255,6 +259,7 @@ class Scheduler:
             self._speculator.observe(len(flight.works), flight.wish, guessed, seconds)
 
     def _take(self, work: _Work, drawn: list[int]) -> None:
+        """`drawn` has the draws for an observer, the next token, and one after each guess."""
         job, reply = work.job, work.job.reply
         scored = len(drawn) - work.chooses - len(work.guess)
         if NOT_FINITE in drawn[: scored + 1]:

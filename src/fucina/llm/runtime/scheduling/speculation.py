@@ -14,6 +14,7 @@ from fucina.llm.runtime.scheduling.jobs import Job
 
 MAX_GUESS = 15
 _FIRST_PRICE = 0.15
+"""What a guessed token is taken to cost, in plain ones, until that has been measured."""
 _SAMPLES = 9
 _FORGIVENESS = 0.99
 """Each step without a guess lowers a price by this factor, so that it is measured again in time."""

@@ -109,7 +109,7 @@ def _read_state(loaded: Loaded, file: BinaryIO, tokens: list[int], checksum: int
                 raise _UnfitError("is cut off")
             device.write(buffer, np.frombuffer(part, np.uint8))
             checksum = zlib.crc32(part, checksum)
-        if file.read(5) != checksum.to_bytes(4, "little"):
+        if file.read(5) != checksum.to_bytes(4, "little"):  # Nothing may follow it.
             raise _UnfitError("is damaged")
     except BaseException:
         state.pages.close(sequence)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 
-class Turns:
+class FairLock:
     """A lock that a thread cannot take twice in a row while another is waiting for it."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Turns:
     @contextmanager
     def take(self) -> Iterator[None]:
         with _interrupts_deferred():
-            with self._next:
+            with self._next:  # A waiter holds this, so the last owner must queue behind it.
                 self._lock.acquire()
             try:
                 yield
@@ -26,6 +26,7 @@ class Turns:
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
+    """Note a Ctrl-C during the block, and give it to its handler afterwards."""
     on_main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if on_main else None
     if not callable(handler):
