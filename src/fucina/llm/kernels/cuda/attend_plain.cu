@@ -47,7 +47,7 @@ KERNEL void __launch_bounds__(THREADS) attend_plain(const Operands op) {
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         of_warps[warp_index()][round * WARP + lane_index()] = kept * mixed[round];
     }
-    __syncthreads();
+    __syncthreads(); // Every warp's sums are in.
     for (int element = threadIdx.x; element < HEAD_SIZE; element += THREADS) {
         float sum = 0;
         UNROLL for (int warp = 0; warp < WARPS; warp++) sum += of_warps[warp][element];

@@ -15,6 +15,7 @@ constexpr int VALUE_DEPTHS = CEIL_DIV(VALUE_SIZE, 16), VALUE_PITCH = 2 * VALUE_D
 
 INLINE int first_value() { return VALUE_SIZE < HEAD_SIZE ? blockIdx.z * VALUE_SIZE : 0; }
 
+// Shared memory has ROWS queries, and then for each stage a page of keys and a page of values.
 INLINE uint4 *staged_queries() { return dynamic_shared<uint4>(); }
 INLINE uint4 *staged_keys(int stage) {
     return staged_queries() + (ROWS + 2 * PAGE * stage) * PITCH -

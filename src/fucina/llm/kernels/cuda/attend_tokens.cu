@@ -205,7 +205,7 @@ INLINE void merge(const Operands &op, const Attention &attention, int splits, in
                   int heads, float *out) {
     Partial *of_warps = dynamic_shared<Partial>();
     attention.save(of_warps + warp_index() * HEADS);
-    __syncthreads();
+    __syncthreads(); // Every warp's attention is in.
     const int place = blockIdx.z * gridDim.y + blockIdx.y;
     Partial *of_splits = reinterpret_cast<Partial *>(op.partials) + place * gridDim.x * HEADS;
     for (int i = 4 * threadIdx.x; i < heads * HEAD_SIZE; i += 4 * THREADS) {

@@ -44,7 +44,7 @@ INLINE half2 bytes_less(uint32_t word, int first, int second, int zero) {
 // Tells whether this block is the last of `blocks` to get here; it then sees what the others wrote.
 // The counter is zero before the first arrives, and after the last.
 INLINE bool is_last_to_arrive(uint32_t *counter, int blocks) {
-    __syncthreads();
+    __syncthreads(); // Every thread has written its part.
     bool last = false;
     if (threadIdx.x == 0) {
         __threadfence();

@@ -23,13 +23,13 @@ KERNEL void __launch_bounds__(THREADS) list_members(const Operands op) {
     __shared__ int load;
     if (threadIdx.x == 0)
         load = 0;
-    __syncthreads();
+    __syncthreads(); // The count starts at zero.
     await_inputs();
     const int expert = blockIdx.x, assignments = *op.count * USED;
     for (int assignment = threadIdx.x; assignment < assignments; assignment += THREADS)
         if (op.chosen[assignment] == expert)
             op.members[expert * op.capacity + atomicAdd(&load, 1)] = assignment;
-    __syncthreads();
+    __syncthreads(); // All are counted.
     if (threadIdx.x == 0)
         op.loads[expert] = load;
 }

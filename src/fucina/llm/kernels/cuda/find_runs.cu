@@ -14,7 +14,7 @@ KERNEL void __launch_bounds__(THREADS) find_runs(const Operands op) {
         const uint32_t starting = __ballot_sync(ALL_LANES, starts);
         if (lane_index() == 0)
             of_warps[warp_index()] = __popc(starting);
-        __syncthreads();
+        __syncthreads(); // Every warp's count is in. The next barrier ends the reads of them.
         int run = runs + __popc(starting & ((1u << lane_index()) - 1));
         for (int warp = 0; warp < warp_index(); warp++)
             run += of_warps[warp];

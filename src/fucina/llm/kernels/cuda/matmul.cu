@@ -37,7 +37,7 @@ struct BlockTokens {
             if constexpr (PAGED)
                 pool_slots[index] = pool_slot(op, token);
         }
-        __syncthreads();
+        __syncthreads(); // The block's tokens are whole.
     }
 
   private:
@@ -148,7 +148,7 @@ INLINE void multiply_strips(Accumulators &sums, const First first, const Second 
             }
         }
     }
-    __syncthreads();
+    __syncthreads(); // This stage is free, and the next is here.
 }
 #endif
 
@@ -263,7 +263,7 @@ template <typename First, typename Second> struct Matmul {
         for (int index = threadIdx.x; index < tokens.count; index += THREADS)
             tokens.factors[index] = op.factors[tokens.in_row(index)];
         await_copies();
-        __syncthreads();
+        __syncthreads(); // The first stages and the factors are here.
 
         Accumulators sums = {};
         NO_UNROLL for (int strip = start; strip < end; strip++) {

@@ -206,7 +206,7 @@ INLINE Sums sum_over_block(const Sums (&sums)[TOKENS], int tile) {
         if (lane_index() % 4 == 0)
             of_warps[tile % 2][warp_index()][index * PAIRS + lane_index() / 4] = whole;
     }
-    __syncthreads();
+    __syncthreads(); // Every warp's sums are in.
     Sums total = {};
     if (threadIdx.x < TOKENS * PAIRS) {
         UNROLL for (int warp = 0; warp < WARPS; warp++) {
@@ -262,7 +262,7 @@ template <typename Format, typename GateFormat> struct Matvec {
             const int64_t x_row = GATHERED ? op.rows[first_token + staged] : first_token + staged;
             stage(op.x + x_row * PARTS * COLUMNS, staged, norm);
         }
-        __syncthreads();
+        __syncthreads(); // The input is staged.
 
         for (int tile = share.first_tile; tile < share.end_tile; tile++) {
             const int row = tile * TILE_ROWS + threadIdx.x % PAIRS * 2;

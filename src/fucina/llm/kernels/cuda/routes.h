@@ -12,7 +12,7 @@ struct Routes {
     METHOD void choose(const float *all_scores) {
         for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)
             keys[expert] = sort_key(__ldcg(all_scores + expert));
-        __syncthreads();
+        __syncthreads(); // The keys are whole.
         for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
             const uint64_t mine = uint64_t(keys[expert]) << 32 | (EXPERTS - expert);
             int rank = 0;
@@ -22,7 +22,7 @@ struct Routes {
             if (rank < USED)
                 experts[rank] = expert, scores[rank] = from_sort_key(keys[expert]);
         }
-        __syncthreads();
+        __syncthreads(); // The ranks are whole.
     }
 
     METHOD float share(const Operands &op, int rank) const {

@@ -71,7 +71,7 @@ INLINE bool adjust(const Operands &op, const Row &row, const uint32_t *mask, flo
         finite &= fabsf(logit) < INFINITY;
         adjusted[token] = allowed(token) ? logit : -INFINITY;
     });
-    __syncthreads();
+    __syncthreads(); // An adjusted token may be any thread's.
     for (int i = threadIdx.x; i < settings.adjustment_count; i += THREADS) {
         const Adjustment change = op.adjustments[settings.first_adjustment + i];
         const float logit = row.scores[change.token];
@@ -79,7 +79,7 @@ INLINE bool adjust(const Operands &op, const Row &row, const uint32_t *mask, flo
             adjusted[change.token] =
                 (logit > 0 ? logit / change.penalty : logit * change.penalty) + change.bias;
     }
-    __syncthreads();
+    __syncthreads(); // The scores are whole.
     return finite;
 }
 
@@ -100,7 +100,7 @@ INLINE void draw_from_row(const Row &row, float threshold, int32_t *token_out) {
         __syncthreads(); // The last level's sums have been read.
         if (lane_index() == 0)
             of_warps[warp_index()] = sum;
-        __syncthreads();
+        __syncthreads(); // This level's are whole.
         const uint64_t own = lane_index() < WARPS ? of_warps[lane_index()] : 0;
         const uint64_t running = warp_inclusive_sum(own);
         if (level == 0)
@@ -151,7 +151,7 @@ struct Shortlist {
                         masses[entry] = row.mass(score);
                 }
             });
-        __syncthreads();
+        __syncthreads(); // The list is whole.
     }
 
     // Returns false, with nothing drawn, if the filters may keep tokens that are not listed.
@@ -178,7 +178,7 @@ struct Shortlist {
         const uint64_t mass = kept ? row.kept_mass(score, -INFINITY) : 0;
         const uint64_t target = row.drawn_mass(block_sum<THREADS>(mass));
         masses[entry] = mass; // The sum's barriers have ended the reads above.
-        __syncthreads();
+        __syncthreads();      // The kept masses are whole.
         uint64_t earlier = 0;
         for (int other = 0; mass && other < others; other++)
             earlier += tokens[other] < tokens[entry] ? masses[other] : 0;

@@ -10,6 +10,6 @@ fn workgroup_sum(term: vec4f) -> vec4f {
         workgroupBarrier(); // The level below is whole.
         if (thread < width) { terms[thread] += terms[thread + width]; }
     }
-    workgroupBarrier();
+    workgroupBarrier(); // The sum is whole.
     return terms[0];
 }
