@@ -20,33 +20,18 @@
 VECTORS(float, float)
 VECTORS(int, int)
 VECTORS(uint, unsigned)
-VECTORS(ushort, unsigned short)
-VECTORS(uchar, unsigned char)
-struct float3 {
-    float x, y, z;
-};
-inline float3 make_float3(float x, float y, float z) { return {x, y, z}; }
 
 // Mathematics. Declaring it here saves the time that <math.h> takes to compile.
 extern "C" {
-float sqrtf(float), expf(float), exp2f(float), expm1f(float), logf(float), log2f(float),
-    log1pf(float), sinf(float), cosf(float), tanhf(float), fabsf(float), floorf(float),
-    ceilf(float), rintf(float), roundf(float), truncf(float), powf(float, float),
-    fminf(float, float), fmaxf(float, float), copysignf(float, float), fmaf(float, float, float);
-double fmax(double, double), sqrt(double), exp(double), log(double), sin(double), cos(double),
-    rint(double), fabs(double);
-void sincosf(float, float *, float *), sincos(double, double *, double *);
+float sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), log1pf(float),
+    tanhf(float), fabsf(float), rintf(float), fminf(float, float), fmaxf(float, float),
+    fmaf(float, float, float);
+double fmax(double, double), rint(double);
+void sincosf(float, float *, float *);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __expf(float x) { return expf(x); }
-inline float __logf(float x) { return logf(x); }
-inline float __log2f(float x) { return log2f(x); }
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fdividef(float a, float b) { return a / b; }
-inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
-inline bool isfinite(float x) { return __builtin_isfinite(x); }
-inline bool isnan(float x) { return __builtin_isnan(x); }
 inline int __float2int_rn(float x) { return x == x ? int(rintf(x)) : 0; }
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
@@ -58,14 +43,11 @@ template <typename To, typename From> inline To bits_as(const From &value) {
     __builtin_memcpy(&result, &value, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
     return result;
 }
-inline int __float_as_int(float x) { return bits_as<int>(x); }
 inline unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 inline float __int_as_float(int x) { return bits_as<float>(x); }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     unsigned result = 0;
     for (int i = 0; i < 4; i++)
@@ -84,19 +66,12 @@ inline void __threadfence() {}
         return old;                                                                                \
     }
 ATOMIC(atomicAdd, old + value)
-ATOMIC(atomicSub, old - value)
-ATOMIC(atomicMin, min(old, value))
-ATOMIC(atomicMax, max(old, value))
-ATOMIC(atomicOr, old | value)
-ATOMIC(atomicAnd, (old & value))
-ATOMIC(atomicExch, value)
 ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 
 // Blocks and warps.
 inline void __syncthreads() { simulator_barrier(false); }
-inline int __syncthreads_count(bool vote) { return simulator_barrier(vote) & 0xffff; }
+inline int __syncthreads_count(bool vote) { return simulator_barrier(vote); }
 inline int __syncthreads_or(bool vote) { return __syncthreads_count(vote) > 0; }
-inline int __syncthreads_and(bool vote) { return simulator_barrier(vote) >> 16 == 0; }
 
 template <typename T> inline const Offer *exchange(unsigned mask, const T &value) {
     const Offer offer = bits_as<Offer>(value);
@@ -114,10 +89,6 @@ template <typename T> inline T __shfl_up_sync(unsigned mask, T value, int step, 
     const int lane = threadIdx.x % width;
     return __shfl_sync(mask, value, lane >= step ? lane - step : lane, width);
 }
-template <typename T> inline T __shfl_down_sync(unsigned mask, T value, int step, int width = 32) {
-    const int lane = threadIdx.x % width;
-    return __shfl_sync(mask, value, lane + step < width ? lane + step : lane, width);
-}
 
 // Returns the lanes of `mask` that offer `wanted`.
 inline unsigned lanes_offering(unsigned mask, uint64_t mine, uint64_t wanted) {
@@ -130,21 +101,6 @@ inline unsigned lanes_offering(unsigned mask, uint64_t mine, uint64_t wanted) {
 }
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return lanes_offering(mask, vote, true); }
 inline int __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
-inline int __all_sync(unsigned mask, bool vote) { return !__any_sync(mask, !vote); }
 inline unsigned __match_any_sync(unsigned mask, uint64_t key) {
     return lanes_offering(mask, key, key);
 }
-
-#define REDUCTION(name, update)                                                                    \
-    template <typename T> inline T name(unsigned mask, T result) {                                 \
-        const Offer *offers = exchange(mask, result);                                              \
-        for (int lane = 0; lane < 32; lane++)                                                      \
-            if (const T value = bits_as<T>(offers[lane]);                                          \
-                mask >> lane & 1 && lane != threadIdx.x % 32)                                      \
-                result = update;                                                                   \
-        return result;                                                                             \
-    }
-REDUCTION(__reduce_add_sync, result + value)
-REDUCTION(__reduce_min_sync, min(result, value))
-REDUCTION(__reduce_max_sync, max(result, value))
-REDUCTION(__reduce_or_sync, result | value)

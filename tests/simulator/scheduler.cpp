@@ -160,7 +160,7 @@ const Offer *simulator_exchange(uint32_t mask, const Offer *mine) {
 }
 
 int simulator_barrier(bool vote) {
-    votes += vote ? 1 : 1 << 16;
+    votes += vote;
     pause(AT_BARRIER);
     return counted_votes;
 }

@@ -26,7 +26,7 @@ EXPORT uint8_t *simulator_dynamic_shared;
 
 // Waits for the lanes in `mask`, and returns all their offers. Lanes that have exited offer zeros.
 EXPORT const Offer *simulator_exchange(uint32_t mask, const Offer *mine);
-// Waits for the block, and returns how many threads voted yes, with those that voted no << 16.
+// Waits for the block, and returns how many threads voted yes.
 EXPORT int simulator_barrier(bool vote);
 EXPORT void simulator_copy_async(void *shared, const void *global, bool wanted);
 EXPORT void simulator_commit_copies();
