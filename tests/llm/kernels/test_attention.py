@@ -15,7 +15,7 @@ BATCHES = {
 }
 
 
-def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0):
+def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0, sinks=None):
     step = Sequences(rig, chunks)
     pool = step.empty_pool(heads)
     for sequence, length in enumerate(step.lengths):
@@ -26,13 +26,14 @@ def check_attention(rig, heads, kv_type, window, chunks, sharpness=1.0):
     flat = rig.rows(queries.reshape(step.count, -1))
 
     kv = step.upload_pool(pool, heads, kv_type)
+    uploaded = None if sinks is None else rig.upload(sinks)
 
-    rig.execute(Attend(step.batch, flat, kv, scale, window, out))
+    rig.execute(Attend(step.batch, flat, kv, scale, window, out, uploaded))
 
     pool, expected = step.read_pool(kv), []
     for query, sequence, position in zip(queries, step.sequences, step.positions, strict=True):
         seen = pool[step.slots(sequence, np.arange(position + 1)[-window:])]
-        expected.append(reference.attend(query, seen[:, 0], seen[:, 1], scale).ravel())
+        expected.append(reference.attend(query, seen[:, 0], seen[:, 1], scale, sinks).ravel())
     rig.expect_rows(out, np.array(expected))
 
 

@@ -73,6 +73,5 @@ def test_a_token_of_nans_is_routed_within_bounds(rig, count):
     x[0] = np.nan
     buffer, router = rig.rows(x), rig.weights(F32, EXPERTS, width)[0]
     rig.execute(MixExperts(rig.count(count), buffer, norm, router, *networks, USED, "silu", 4.0))
-    assert np.isfinite(rig.device.read(buffer[:count])).all(axis=1).tolist() == [False] + [True] * (
-        count - 1
-    )
+    finite = np.isfinite(rig.device.read(buffer[:count])).all(axis=1)
+    assert finite.tolist() == [False] + [True] * (count - 1)

@@ -11,6 +11,7 @@ from fucina.llm.formats import F16, F32, Q8_0
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels import reference
 from tests.llm.kernels.rig import Sequences
+from tests.llm.kernels.test_attention import check_attention
 
 
 @pytest.mark.parametrize("count", [1, 19])
@@ -98,24 +99,9 @@ def test_projection_of_large_heads(rig, stored, chunks):
     ids=["sinks", "f32-sinks", "large-heads"],
 )
 def test_attention_with_sinks_or_large_heads(rig, heads, kv_type, window, sunk, chunks):
-    step = Sequences(rig, chunks)
-    pool = step.empty_pool(heads)
-    for sequence, length in enumerate(step.lengths):
-        pool[step.slots(sequence, np.arange(length))] = rig.normal(length, 2, heads.kv, heads.size)
-    kv, scale = step.upload_pool(pool, heads, kv_type), heads.size**-0.5
-    queries = rig.normal(step.count, heads.query, heads.size)
     # From one that takes nothing to one that takes all, past the range of exp.
     sinks = np.resize(np.float32([4, -100, 6.5, 100]), heads.query) if sunk else None
-    flat, out = rig.rows(queries.reshape(step.count, -1)), rig.output(step.count, queries[0].size)
-
-    uploaded = rig.upload(sinks) if sunk else None
-    rig.execute(ops.Attend(step.batch, flat, kv, scale, window, out, uploaded))
-
-    pool, expected = step.read_pool(kv), []
-    for query, sequence, position in zip(queries, step.sequences, step.positions, strict=True):
-        seen = pool[step.slots(sequence, np.arange(position + 1)[-window:])]
-        expected.append(reference.attend(query, seen[:, 0], seen[:, 1], scale, sinks).ravel())
-    rig.expect_rows(out, np.array(expected))
+    check_attention(rig, heads, kv_type, window, chunks, sinks=sinks)
 
 
 def plain_experts(rig, weight_format, x, activation):

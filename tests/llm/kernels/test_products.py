@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fucina.device import Tolerance
 from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import Heads
+from fucina.llm.evidence.operations import check_exact_product
+from fucina.llm.evidence.patterns import weights
 from fucina.llm.formats import BF16, COMMON, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.backend import PACK_ROWS
@@ -73,18 +74,7 @@ def test_product(rig, weight_format, count):
 @pytest.mark.parametrize("count", [1, 47])
 @pytest.mark.parametrize("device", ["cpu", "avx2", "portable", "simulated", "cuda"], indirect=True)
 def test_product_of_inputs_that_quantise_exactly(rig, weight_format, count):
-    """Rounded inputs need a tolerance wide enough to hide one wrong weight. These don't."""
-    columns = awkward_columns(weight_format)
-    affine, apply = rig.affine(weight_format, 83, columns)
-    x = rig.rng.integers(-127, 128, (count, columns)).astype(np.float32)
-    x[:, ::32] = 127
-    x[0, :32] = 127  # The largest sums that an integer accumulator has to hold.
-    out = rig.output(count, 83)
-    rig.execute(Product(rig.count(count), rig.rows(x / 64), affine, out))
-    # A GPU may round weights to 16 bits for its tensor cores.
-    rounded = rig.device.backend == "cuda" and weight_format is not F32
-    tolerance = Tolerance(of_peak=1e-3 if rounded else 5e-6)
-    compare("out", rig.device.read(out[:count]), apply(x / 64), tolerance)
+    check_exact_product(rig, weights(weight_format, 83, awkward_columns(weight_format)), count)
 
 
 @pytest.mark.parametrize("count", [1, 19])

@@ -167,6 +167,7 @@ def test_after_a_killed_build_two_processes_build_at_once(folder, artifact, mode
         victim.kill()
     assert list(folder.iterdir()) != []
     assert list(folder.glob("*.bin")) == []
-    results = [process.communicate()[0] for process in [start(LOAD, artifact) for _ in range(2)]]
+    builders = [start(LOAD, artifact) for _ in range(2)]
+    results = [process.communicate(timeout=300)[0] for process in builders]
     assert results == [f"{model.logits([1, 2, 3]).sum()!s}\n"] * 2
     assert [path.suffix for path in folder.iterdir()] == [".bin"]

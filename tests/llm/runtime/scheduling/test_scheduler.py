@@ -133,7 +133,7 @@ def test_the_youngest_reply_is_preempted_when_pages_run_out():
     old, young = reply(text(40, 0), 200), reply(text(40, 1), 200, seed=1)
     scheduler.submit([old, young])
     while not old.done:
-        scheduler.advance()
+        assert scheduler.advance()
     assert (scheduler.counts.preemptions, young.done) == (1, False)
     run(scheduler)
     assert young.token_ids == alone(young.prompt, 200, 1)

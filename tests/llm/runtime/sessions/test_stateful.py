@@ -125,8 +125,10 @@ def test_no_mix_of_turns_leaks_a_page_or_changes_a_reply(tiny_gguf):
             assert len(held) == book.pages - book.free_pages
 
         def teardown(self):
-            while self.runtime.busy:
-                self.advance(20)
+            for _ in range(100):
+                if self.runtime.busy:
+                    self.advance(20)
+            assert not self.runtime.busy
             scheduler = self.runtime._loaded().scheduler
             preemptions.append(scheduler.counts.preemptions)
             scheduler.cache.clear()
