@@ -92,6 +92,7 @@ class Planner:
             f"with {format_bytes(budget)} of GPU memory, the CPU runs {split.description} "
             f"({format_bytes(moved.size)} of weights)"
         )
+        # The part of an integrated GPU fills its budget, out of the memory that the CPU has free.
         shared = budget if gpu.device.shares_memory and kept.stages else 0
         left = max(cpu.device.free_bytes() - shared, 0)
         context = min(context, self._plan_cpu(moved, left, words).context)
