@@ -8,6 +8,7 @@ import pytest
 
 import fucina
 from fucina.errors import CapacityError, InputError
+from fucina.llm.runtime.requests import Options
 from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.measures import log_probabilities
 
@@ -114,6 +115,8 @@ def test_the_context_is_never_passed_or_cut(tiny_gguf):
         ([], {}, "empty"),
         (None, {}, "Expected a list of token ids"),
         (b"hello", {}, "Expected a list of token ids"),
+        (bytearray(b"hello"), {}, "Expected a list of token ids"),
+        ({1, 2}, {}, "Expected a list of token ids"),
         (np.array(3), {}, "Expected a list of token ids"),
         ([1, 384], {}, "384 is not a token id of this model, whose ids run from 0 to 383"),
         ([-1], {}, "-1 is not a token id"),
@@ -125,6 +128,7 @@ def test_the_context_is_never_passed_or_cut(tiny_gguf):
         (PROMPT, {"top_p": "0.9"}, "top_p"),
         (PROMPT, {"repetition_penalty": 0}, "repetition_penalty"),
         (PROMPT, {"seed": 0.5}, "seed"),
+        (PROMPT, {"ignore_eos": "no"}, "ignore_eos must be True or False"),
         (PROMPT, {"max_tokens": -1}, "max_tokens"),
         (PROMPT, {"logit_bias": {999: 1}}, "999 is not a token id"),
         (PROMPT, {"logit_bias": {1: float("inf")}}, "logit_bias"),
@@ -160,8 +164,9 @@ def test_a_batch_gets_what_each_prompt_would_alone(model):
     assert {reply.finish_reason for reply in alone} == {"stop", "length"}
     assert model.generate_batch([]) == []
     assert model.generate("Hello", max_tokens=0).token_ids == []
-    with pytest.raises(InputError, match="a list of prompts"):
-        model.generate_batch("Hello")
+    for no_list in ("Hello", {"role": "user", "content": "Hi"}, {"Hello", "Hi"}):
+        with pytest.raises(InputError, match="a list of prompts"):
+            model.generate_batch(no_list)
 
 
 def test_a_batch_may_bias_every_token(model):
@@ -215,3 +220,25 @@ def test_the_public_names_all_load():
     assert all(getattr(fucina, name) for name in fucina.__all__)
     assert set(fucina.__all__) <= set(dir(fucina))
     assert not hasattr(fucina, "nothing")
+
+
+def test_the_public_members_are_the_promised_ones(model):
+    def members(instance):
+        return " ".join(name for name in dir(instance) if not name.startswith("_"))
+
+    session, stream = model.session("a"), model.stream(PROMPT)
+    assert members(model) == (
+        "close context device generate generate_batch logits session stream tokenizer "
+        "vocabulary_size"
+    )
+    assert members(session) == (
+        "configure fork messages name restore rewind save saved send stream token_ids turns"
+    )
+    assert members(stream) == "close result"
+    assert members(model.generate(PROMPT, max_tokens=1)) == (
+        "cached_tokens decode_seconds decode_steps finish_reason prompt_seconds prompt_tokens "
+        "text token_ids"
+    )
+    for each in (model, session, stream):
+        assert all(getattr(type(each), name).__doc__ for name in members(each).split())
+    assert all(f"`{name}`" in model.generate.__doc__ for name in Options.__annotations__)

@@ -1,15 +1,14 @@
 """Plans a model's memory before any of it is taken, and chooses the context that fits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fucina.device import Buffer, Device
-from fucina.device.buffer import Shape, ceil_div
+from fucina.device.buffer import Allocate, Shape, ceil_div, unbacked
 from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
@@ -56,8 +55,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """What one device is to hold of a model."""
+
     context: int
-    pool_shape: Shape
+    pool_shape: Shape  # [pages, elements]
     kv_type: np.dtype[Any]
     sequences: int
     weight_bytes: int
@@ -72,8 +73,9 @@ class MemoryPlan:
     def kv_bytes(self) -> int:
         return math.prod(self.pool_shape) * self.kv_type.itemsize
 
-
-Allocate = Callable[[Shape, DTypeLike], Buffer]
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.state_bytes
 
 
 def output_buckets(backend: Backend) -> list[int]:
@@ -92,11 +94,12 @@ def plan_memory(
         _check_head_size(stage, limits.kv)
     caches, kv_type = CacheLayout(placement.stages), np.dtype(KV_TYPES[limits.kv])
     page_length, state_bytes = caches.page_length(kv_type), 4 * caches.state_length
-    bytes_per_page = limits.contexts * page_length * kv_type.itemsize
+    bytes_per_page = limits.contexts * page_length * kv_type.itemsize  # One in each context.
+    weight_bytes = placement.device_bytes
 
     def plan(context: int, sequences: int, scratch_bytes: int) -> MemoryPlan:
         pool_shape = (limits.contexts * ceil_div(context, PAGE), page_length)
-        sizes = placement.size, scratch_bytes, caches.state_length
+        sizes = weight_bytes, scratch_bytes, caches.state_length
         return MemoryPlan(context, pool_shape, kv_type, sequences, *sizes)
 
     device = placement.backend.device
@@ -108,7 +111,7 @@ def plan_memory(
     # Scratch grows with the context, so it is measured for the longest that could be chosen.
     ceiling = limits.context or min(longest, bindable, max(1, free // bytes_per_page) * PAGE)
     scratch_bytes = _measure_scratch(stages, placement, plan(ceiling, limits.sequences, 0))
-    spare = free - placement.size - scratch_bytes
+    spare = free - weight_bytes - scratch_bytes
     sequences = limits.sequences
     if state_bytes:
         for_states = min(int(_STATES_SHARE * spare), device.largest_operand)
@@ -118,11 +121,15 @@ def plan_memory(
     chosen = plan(limits.context or min(ceiling, max(fitting, PAGE)), sequences, scratch_bytes)
     if chosen.kv_bytes > spare:
         raise _too_large(chosen, free, fitting)
-    pages = chosen.pool_shape[0]
-    wanted = min(sequences, _SHARED_CONTEXTS) * ceil_div(chosen.context, PAGE)
-    for_pool = min(int(_SHARED_SHARE * spare), device.largest_operand)
-    affordable = for_pool // (chosen.kv_bytes // pages)
-    return replace(chosen, pool_shape=(max(pages, min(wanted, affordable)), page_length))
+    return _with_shared_pool(chosen, min(int(_SHARED_SHARE * spare), device.largest_operand))
+
+
+def _with_shared_pool(plan: MemoryPlan, most_bytes: int) -> MemoryPlan:
+    """Grow the pool for replies side by side, as far as `most_bytes` allow."""
+    pages, page_length = plan.pool_shape
+    wanted = min(plan.sequences, _SHARED_CONTEXTS) * ceil_div(plan.context, PAGE)
+    affordable = most_bytes // (plan.kv_bytes // pages)
+    return replace(plan, pool_shape=(max(pages, min(wanted, affordable)), page_length))
 
 
 def _past_binding(device: Device, context: int, bindable: int) -> CapacityError:
@@ -134,11 +141,11 @@ def _past_binding(device: Device, context: int, bindable: int) -> CapacityError:
 
 
 def _too_large(plan: MemoryPlan, free: int, fitting: int) -> CapacityError:
-    needed = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.state_bytes
     states = f"{format_bytes(plan.state_bytes)} of recurrent state, " if plan.state_bytes else ""
     mend = f"a context of {fitting:,} or less" if fitting else "a smaller quantisation or model"
     return CapacityError(
-        f"This model needs {format_bytes(needed)} ({format_bytes(plan.weight_bytes)} of weights, "
+        f"This model needs {format_bytes(plan.total_bytes)} "
+        f"({format_bytes(plan.weight_bytes)} of weights, "
         f"{format_bytes(plan.kv_bytes)} for a context of {plan.context:,} tokens, {states}"
         f"{format_bytes(plan.scratch_bytes)} of scratch), but the device has "
         f"{format_bytes(free)} free. Use {mend}."
@@ -185,21 +192,10 @@ def resident_buffers(
     )
 
 
-class _Unbacked:
-    """Stands in for an allocation while launches are only being measured."""
-
-    address = 0
-    nbytes = 2**62
-
-
-def _unbacked(shape: Shape, dtype: DTypeLike) -> Buffer:
-    return Buffer(_Unbacked(), 0, shape, np.dtype(dtype))
-
-
 def _measure_scratch(stages: Sequence[Stage], placement: Placement, plan: MemoryPlan) -> int:
-    weights = _unbacked((placement.size,), np.uint8)
-    resident = resident_buffers(stages, plan, weights, _unbacked, _unbacked)
-    scratch = _unbacked((_Unbacked.nbytes,), np.uint8)
+    weights = unbacked((placement.size,), np.uint8)
+    resident = resident_buffers(stages, plan, weights, unbacked, unbacked)
+    scratch = unbacked((2**62,), np.uint8)
     most_outputs = output_buckets(placement.backend)[-1]
     kinds = {_kind(stage, placement): stage for stage in placement.stages}.values()
     # A step may pair any bucket with fewer outputs, so the two parts are bounded apart.

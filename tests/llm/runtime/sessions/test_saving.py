@@ -69,6 +69,7 @@ def flip(data, index):
         (lambda data: flip(data, 6), "is damaged"),
         (lambda data: b"", "is damaged"),
         (lambda data: data.replace(b"'cpu'", b"'gpu'"), "was saved with another backend"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "has another format"),
     ],
 )
 def test_an_unfit_cache_is_computed_again_with_a_notice(load, caplog, damage, reason):
@@ -112,6 +113,15 @@ def test_a_full_disk_keeps_the_last_save_and_costs_only_the_cache(load, home, ca
     assert not list(home.rglob(".fucina-partial-*"))
     logits, cached = next_turn(load().session("work"))
     assert (logits, cached > 64) == (next_turn(session)[0], True)  # The older cache still helps.
+
+
+def test_a_session_can_be_saved_after_its_model_is_closed(load, caplog):
+    with load() as model:
+        session = model.session("work")
+        session.send("Hello", max_tokens=2)
+    session.save()
+    assert "saved, but not its keys and values. This model has been closed" in caplog.text
+    assert load().session("work").messages == session.messages
 
 
 WRITER = """

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from fucina.errors import CapacityError, ConflictError, FucinaError, InputError, StorageError
+from fucina.errors import ConflictError, FucinaError, InputError
 from fucina.llm.runtime.generation import Generation, Reply, Stream
 from fucina.llm.runtime.requests import Options
 from fucina.llm.runtime.sessions import files
@@ -25,24 +25,28 @@ if TYPE_CHECKING:
 Input = str | Sequence[Mapping[str, Any]]
 """A user's text, or chat messages."""
 
-_WORTH_LOADING = 128  # tokens
+_WORTH_LOADING = 128
+"""Fewer tokens than this are computed again, rather than read from disk, during a turn."""
 
 
 class Session:
-    """Threads may share a session, which takes one turn at a time.
+    """A named conversation with a model, as `Model.session` returns it.
 
-    A turn that fails or is cancelled leaves it exactly as it was. Nothing is written until `save`.
+    Threads may share a session, which takes one turn at a time. A turn that fails or is cancelled
+    leaves it exactly as it was. Nothing is written until `save`.
     """
 
     def __init__(self, store: "SessionStore", name: str, conversation: Conversation) -> None:
         self._store, self._runtime = store, store.runtime
         self._name, self._conversation = name, conversation
         self._saved: files.Saved | None = None
+        # A weak reference to the open turn, so that a stream that is dropped frees the session.
         self._turn: Callable[[], Turn | None] = lambda: None
         self._lock = threading.RLock()
 
     @property
     def name(self) -> str:
+        """What it is saved and found by."""
         return self._name
 
     @property
@@ -57,6 +61,7 @@ class Session:
 
     @property
     def turns(self) -> int:
+        """How many turns it has had, which is as many as `rewind` can undo."""
         return len(self._conversation.turns)
 
     @property
@@ -103,12 +108,12 @@ class Session:
         return self._store.create(name, self._conversation)
 
     def save(self) -> None:
-        """Write the session whole or not at all. Its keys and values follow, if there is room."""
+        """Write the session whole or not at all. Its keys and values follow, if they can."""
         with self._lock:
             self._store.save(self)
             try:
                 save_snapshot(self._runtime, files.state_path(self._name), self._next_tokens())
-            except (CapacityError, StorageError) as error:
+            except FucinaError as error:
                 log.warning("The session is saved, but not its keys and values. %s", error)
 
     def restore(self) -> None:
