@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from fucina.llm.server.routes.chat import ChatRequest
 from fucina.llm.text.channels import Call, Reasoning, Text
 from tests.llm.server.rig import HELLO, Puppet, serving
 from tests.llm.text.dialects import FAMILIES, FORECAST, TOOLS, WEATHER
@@ -138,6 +139,16 @@ def test_each_api_gives_the_model_the_same_history(staged):
         "<|im_start|>tool\nWet<|im_end|>\n<|im_start|>assistant\n"
     )
     assert prompts == [expected] * 3
+
+
+def test_only_a_result_is_named_after_its_tool_even_if_calls_have_no_ids():
+    messages = [
+        {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}]},
+        {"role": "tool", "content": "Noon"},
+        {"role": "user", "content": "Thanks", "name": "Ada"},
+    ]
+    conversation = ChatRequest(messages=messages).conversation()
+    assert [message.get("name") for message in conversation.messages] == [None, "clock", "Ada"]
 
 
 def test_a_coding_agents_tools_come_back_under_its_own_names(staged):

@@ -38,7 +38,7 @@ class Conversation:
         for message in self.messages:  # Some templates name the tool beside its result.
             for call in message.get("tool_calls", ()):
                 names[call.get("id")] = call.get("function", call).get("name")
-            if name := names.get(message.get("tool_call_id", "")):
+            if message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):
                 message["name"] = name
 
 
