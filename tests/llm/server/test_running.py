@@ -115,9 +115,8 @@ def test_costly_requests_wait_only_for_each_other(server, monkeypatch, owner, na
 
 def test_a_full_queue_answers_429(server, puppet):
     puppet.before_step = gate = Gate()
-    most = server.server.service.models.residents[
-        "tiny"
-    ].runtime._open.scheduler.roster.most_running
+    runtime = server.server.service.models.residents["tiny"].runtime
+    most = runtime._open.scheduler.roster.most_running
     with server.send(CHAT, ENDLESS | {"n": most + 2}):
         wait_until(lambda: gate.arrivals)
         with pytest.raises(openai.RateLimitError) as caught:

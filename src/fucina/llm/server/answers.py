@@ -58,8 +58,7 @@ class Answer(Response):
     def __init__(self, writer: Writer, stream: bool) -> None:
         super().__init__()
         self._writer, self._job, self._stream = writer, writer.job, stream
-        self._begun = self._ended = 0
-        """Counts of sends."""
+        self._sends_begun = self._sends_ended = 0
         self._pinging = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,14 +76,14 @@ class Answer(Response):
         """Wait until all is sent, the client leaves, or it has stopped reading."""
         stalled, interval = 0.0, KEEP_ALIVE_SECONDS
         while stalled < STALL_SECONDS:
-            before = self._ended
+            before = self._sends_ended
             done, _ = await asyncio.wait(
                 (sending, leaving), timeout=interval, return_when=asyncio.FIRST_COMPLETED
             )
             if done:
                 return sending.result() if sending in done else None
-            quiet = self._ended == before
-            stalled = stalled + interval if quiet and self._begun > self._ended else 0
+            quiet, blocked = self._sends_ended == before, self._sends_begun > self._sends_ended
+            stalled = stalled + interval if quiet and blocked else 0
             if quiet and self._stream:
                 self._pinging = True
                 self._job.changed.set()
@@ -96,7 +95,7 @@ class Answer(Response):
             response = self._job.error.response(scope)
         else:
             response = await asyncio.to_thread(lambda: json_response(self._writer.whole()))
-        self._begun += 1
+        self._sends_begun += 1
         await response(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
@@ -114,17 +113,19 @@ class Answer(Response):
             last = writer.fail(job.error) if job.error else await asyncio.to_thread(writer.close)
         except Exception as error:
             last = writer.fail(api_error(error))
-        self._begun += 1
+        self._sends_begun += 1
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _send(self, send: Send, text: str) -> None:
         if text:
-            self._begun, self._pinging = self._begun + 1, False
+            self._sends_begun += 1
+            self._pinging = False
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-            self._ended += 1
+            self._sends_ended += 1
 
 
 async def departure(receive: Receive) -> None:
+    """Wait until the client has gone."""
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -57,6 +57,8 @@ def create_app(service: Service) -> ASGIApp:
 
 
 def _bounded(app: ASGIApp, service: Backend) -> ASGIApp:
+    """Limit the open requests. Those that only read, such as /health, are always answered."""
+
     async def bounded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] in ("GET", "HEAD"):
             return await app(scope, receive, send)

@@ -92,15 +92,17 @@ class Sampled(Body):
     @model_validator(mode="after")
     def _nothing_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            asked = value and name in _UNSUPPORTED
-            if asked or name == "web_search_options" or value != _ONLY_VALUE.get(name, value):
+            # For a web search, even an empty object is a request.
+            asked = name == "web_search_options" or (value and name in _UNSUPPORTED)
+            if asked or value != _ONLY_VALUE.get(name, value):
                 raise unsupported(name)
         return self
 
     def options(self) -> Options:
         """Return the options that the request sets."""
         chosen = {name: getattr(self, name, None) for name in Options.__annotations__}
-        chosen["top_k"] = self.top_k and max(self.top_k, 0)
+        if self.top_k == -1:  # vLLM's word for no limit.
+            chosen["top_k"] = 0
         if self.logit_bias:
             chosen["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return cast(Options, {name: value for name, value in chosen.items() if value is not None})
@@ -157,9 +159,9 @@ def _check_structure(content: bytes) -> None:
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # Those outside strings.
     changes = _DEPTH_CHANGE[marks]
-    if np.count_nonzero(changes >= 0) > MAX_VALUES:
+    if np.count_nonzero(changes >= 0) > MAX_VALUES:  # A value follows each opening and comma.
         raise ApiError(413, f"A body may have {MAX_VALUES:,} values at most.", "body_too_large")
     if changes[: 2 * MAX_VALUES].cumsum().max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"A body may nest {MAX_NESTING} levels deep at most.", "invalid_json")

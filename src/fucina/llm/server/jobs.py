@@ -31,7 +31,8 @@ class Choice:
     def read(self) -> list[Event]:
         """Return all that is new, however many steps have passed."""
         reply = self.reply
-        done = reply.done and reply.error is None and not reply.cancelled  # Before the pieces.
+        # Asked before the pieces are taken, since the model's thread may add the last in between.
+        done = reply.done and reply.error is None and not reply.cancelled
         pieces = reply.pieces[self._pieces :]
         self._pieces += len(pieces)
         events = self._reader.push("".join(pieces))

@@ -91,12 +91,12 @@ class Service:
         count: int = 1,
         logprobs: int | None = None,
     ) -> Job:
-        run, options = self.sized(received, conversation).run, received.body.options()
+        run, options = self.with_lane_for(received, conversation).run, received.body.options()
         async with self.using(received.body.model) as resident:
             choices = await run(self.choices, resident, conversation, options, count, logprobs)
             return self.start(resident, choices)
 
-    def sized(self, received: Received[B], conversation: Conversation) -> Received[B]:
+    def with_lane_for(self, received: Received[B], conversation: Conversation) -> Received[B]:
         """Move a request that needs a grammar to the threads for those."""
         costly = conversation.demands.binding and received.lane is self._light
         return Received(received.body, self._grammars) if costly else received

@@ -69,7 +69,9 @@ class Router:
             return affinity.keeper
         if affinity.session is not None:
             home = self._sessions.pop(affinity.session, -1)
-            self._sessions[affinity.session] = home = home if home in loads else self._idlest(loads)
+            if home not in loads:
+                home = self._idlest(loads)
+            self._sessions[affinity.session] = home
             _trim(self._sessions, MAX_SESSIONS)
             return home
         if not affinity.prefixes:

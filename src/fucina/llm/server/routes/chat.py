@@ -126,13 +126,14 @@ class ChatWriter(ChunkWriter):
     def write(self, choice: Choice, events: list[Event]) -> str:
         deltas = [self._change(choice, event) for event in events]
         scores = self._scores(choice) if self.job.scored else None
-        if scores and scores["content"]:
-            text = self._delta(choice, deltas.pop(0) if deltas else {}, scores)
-        else:
-            text = ""
+        text = ""
+        if scores and scores["content"]:  # They go with the first delta, or alone if there is none.
+            text += self._delta(choice, deltas.pop(0) if deltas else {}, scores)
         for delta in deltas:
             text += self._delta(choice, delta)
-        return text + self._delta(choice, {}, None, choice.finish_reason) if choice.ended else text
+        if choice.ended:
+            text += self._delta(choice, {}, reason=choice.finish_reason)
+        return text
 
     def whole(self) -> dict[str, Any]:
         choices = []

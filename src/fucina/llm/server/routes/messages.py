@@ -103,7 +103,7 @@ class MessagesRequest(Conversing):
         prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefilled and not messages[-1]["content"]:
             messages, prefilled = messages[:-1], False
-        if system := self._system():
+        if system := without_billing(text_of(self.system, "system")):
             messages.insert(0, {"role": "system", "content": system})
         wanted = self.output_config.format or self.output_format
         schema = wanted.demanded("output_config.format")
@@ -113,9 +113,6 @@ class MessagesRequest(Conversing):
             self.template_arguments(self.output_config.effort if self.thinks else "none"),
             prefilled,
         )
-
-    def _system(self) -> str:
-        return without_billing(text_of(self.system, "system"))
 
 
 def without_billing(system: str) -> str:
@@ -220,7 +217,8 @@ class MessageWriter(Writer):
                 text += self._begin(_block(item) | {"input": {}})
                 text += self._delta(type="input_json_delta", partial_json=item.arguments_text)
             elif not isinstance(item, Reasoning):
-                text += "" if self._open == "text" else self._begin(_block(item) | {"text": ""})
+                if self._open != "text":
+                    text += self._begin(_block(item) | {"text": ""})
                 text += self._delta(type="text_delta", text=item.text)
             elif self._thinks:
                 if self._open != "thinking":

@@ -122,9 +122,9 @@ class ResponseRequest(Conversing):
         """Return the conversation without the instructions, which no later request inherits."""
         previous = self.previous_response_id
         messages = [] if previous is None else kept.conversation(previous)
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+        items = self.input
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
         if not isinstance(items, list):
             raise invalid("input", "It must be a string or a list of items.")
         add_items(messages, [_resolved(item, kept, f"input[{n}]") for n, item in enumerate(items)])
@@ -161,12 +161,12 @@ def _offered(tools: list[dict[str, Any]], where: str, namespace: str | None) -> 
             yield from _offered(group.tools, f"{here}.tools", group.name)
         elif kind in ("function", "custom"):
             custom = kind == "custom"
-            tool = (
-                validated(fields, _Custom, here) if custom else validated(fields, Function, here)
-            ).tool()
-            yield Offered(
-                replace(tool, name=_flat(namespace, tool.name)), tool.name, namespace, custom
-            )
+            if custom:
+                tool = validated(fields, _Custom, here).tool()
+            else:
+                tool = validated(fields, Function, here).tool()
+            shown = replace(tool, name=_flat(namespace, tool.name))
+            yield Offered(shown, tool.name, namespace, custom)
         elif kind not in _LEFT_OUT:
             raise unsupported(f"{here}.type", f"The tool type {str(kind)[:64]!r}")
 
@@ -193,7 +193,8 @@ def add_items(messages: list[Message], items: Sequence[Any]) -> None:
 
     for index, item in enumerate(items):
         where = f"input[{index}]"
-        match item.get("type") or "message" if isinstance(item, dict) else "message":
+        declared = item.get("type") if isinstance(item, dict) else None
+        match declared or "message":
             case "message":
                 message = validated(item, _Message, where)
                 content = text_of(message.content, f"{where}.content")

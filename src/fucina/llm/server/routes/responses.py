@@ -182,12 +182,9 @@ class ResponseWriter(Writer):
         offered = self._offered.get(call.name)
         kind, field, value = "function_call", "arguments", call.arguments_text
         if offered and offered.custom:
-            given = call.arguments.get("input")
-            kind, field, value = (
-                "custom_tool_call",
-                "input",
-                given if isinstance(given, str) else value,
-            )
+            kind, field = "custom_tool_call", "input"
+            if isinstance(given := call.arguments.get("input"), str):
+                value = given
         item_id = self._kept.new_id("fc_")
         item = {"id": item_id, "type": kind, "call_id": call.id, "name": call.name, field: ""}
         if offered and offered.namespace:

@@ -138,7 +138,7 @@ async def take_turn(request: Request, name: str) -> Response:
         async with _opened(service, name) as (resident, session):
             if body.model not in (None, resident.name):
                 raise invalid("model", f"This session is with {resident.name}.")
-            begin = service.sized(received, added).run
+            begin = service.with_lane_for(received, added).run
             turn = await begin(Turn, session, added.messages, body.options(), prepare)
             held.callback(turn.close)
             job = service.start(resident, choices)
