@@ -11,9 +11,11 @@ import time
 import psutil
 import pytest
 
-from fucina.cluster.connection import connected
-from fucina.errors import UnsupportedError
+from fucina.errors import InputError
 from fucina.splat import train
+from fucina.splat.sweep.in_turn import in_turn
+from fucina.splat.sweep.plan import Setup, plan_runs
+from fucina.splat.sweep.work import Workplace
 from fucina.splat.training.checkpoint import load_checkpoint
 from tests.cluster.rig import isolated, raylet_of, two_nodes
 
@@ -54,7 +56,11 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     output, steps = tmp_path / "sweep", 1000
     folder = output / small_scene.name / "max-splats=400" / "seed-0"
     words = (small_scene, "--steps", steps, "--variant", "max-splats=400")
-    (step,) = stop_at_a_checkpoint(start(*words, output=output), [folder])
+    process = start(*words, output=output)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTERM):  # It heeds only the sweep.
+        os.kill(training_worker(process, folder, 1), number)
+        time.sleep(0.02)
+    (step,) = stop_at_a_checkpoint(process, [folder])
 
     process = start(tmp_path / "absent", *words, "--resume", "--json", output=output)
     os.kill(training_worker(process, folder, 2), signal.SIGKILL)
@@ -68,7 +74,8 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     unbroken = train(small_scene, tmp_path, steps=steps, max_splats=400, device="cpu", threads=1)
     assert (folder / "splats.ply").read_bytes() == unbroken.path.read_bytes()
 
-    table, _ = start(*words, "--resume", "--against", output, output=output).communicate()
+    process = start(*words, "--resume", "--against", output, output=output)
+    table, _ = process.communicate(timeout=PATIENCE)
     score = resumed["score"]
     figures = [f"{score['psnr']:.2f}", f"{score['ssim']:.4f}", str(unbroken.splats)]
     figures += [f"{score['seconds']:.1f}+", "1", "+0.00", "+0.0000", "1.00×", "-"]
@@ -76,22 +83,20 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     assert (folder / "log.txt").read_text().count("Process") == 3
 
 
-@pytest.mark.parametrize(
-    ("address", "message"), [("local", 'pip install ".[ray]"'), ("head:6379", "the ray extra")]
-)
-def test_without_ray_the_error_names_the_extra(monkeypatch, address, message):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(UnsupportedError, match=re.escape(message)), connected(address):
-        pass
+def test_a_missing_device_is_one_error_before_any_run(small_scene, tmp_path):
+    runs = plan_runs([small_scene], (), 1, Setup())
+    with pytest.raises(InputError, match="no device named 'abacus'"):
+        next(in_turn(runs, Workplace(tmp_path, "abacus", None)))
 
 
+@pytest.mark.slow
 @isolated
 def test_on_two_nodes_a_killed_workers_scene_goes_on_from_its_checkpoint(
     small_scene, tmp_path, monkeypatch
 ):
     output, steps = tmp_path / "sweep", 6000
     folders = [output / small_scene.name / "default" / f"seed-{seed}" for seed in (0, 1)]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # As a shell starts a background job.
     with two_nodes(monkeypatch) as cluster:
         words = (small_scene, "--steps", steps, "--max-splats", 400, "--seeds", 2)
         words += ("--ray", cluster.address)

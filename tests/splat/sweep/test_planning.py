@@ -11,7 +11,7 @@ from fucina.splat.sweep.ledger import Entry, Score, read_ledger
 from fucina.splat.sweep.plan import Setup, plan_runs
 from fucina.splat.sweep.run import sweep
 from fucina.splat.sweep.summary import Change, Figures, differences, summarise
-from fucina.splat.sweep.work import Workplace
+from fucina.splat.sweep.work import Workplace, perform
 
 
 def runs_of(scenes="a", variants=(), seeds=1, **base):
@@ -33,6 +33,8 @@ def test_variants_change_the_common_settings_and_have_folders_of_their_own(tmp_p
     assert [run.seed for run in later] == [1, 1, 1]
     kernel.write_text("int y;")
     assert runs_of("a", variants, max_splats=9)[2].setup != edited.setup
+    (tmp_path / "sweep.json").touch()
+    assert "has changed since" in perform(edited, Workplace(tmp_path, "cpu", 1)).error
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_a_bad_variant_is_refused_before_any_work(variant):
 
 
 def test_two_scenes_of_one_name_and_too_many_runs_are_refused():
-    with pytest.raises(InputError, match="have one name"):
+    with pytest.raises(InputError, match="have the same name"):
         runs_of(["x/lego", "y/Lego"])
     with pytest.raises(InputError, match="10,002 runs"):
         runs_of("ab", seeds=5001)

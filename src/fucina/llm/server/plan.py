@@ -1,12 +1,14 @@
 """What the command asks to have served, in a form that can be sent to another process."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from fucina.llm.runtime.loading import LoadSettings
 from fucina.llm.runtime.requests import Options
 from fucina.llm.server.catalogue import catalogue
 from fucina.llm.server.service import Service
+from fucina.llm.sources import Folder, GgufPath, locate
 from fucina.llm.sources.location import lasting_name
 
 
@@ -27,3 +29,8 @@ class Plan:
         draft = self.settings.draft
         settings = replace(self.settings, draft=draft and lasting_name(draft))
         return replace(self, sources=list(map(lasting_name, self.sources)), settings=settings)
+
+    def paths(self) -> list[Path]:
+        """Return the files and folders of the models that it names."""
+        places = map(locate, filter(None, (*self.sources, self.settings.draft)))
+        return [place.path for place in places if isinstance(place, Folder | GgufPath)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
 from fucina.splat.sweep.plan import Run
@@ -62,5 +62,7 @@ def read_ledger(place: Path) -> list[Entry]:
         raise InputError(f"There is no sweep at {place}.") from None
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror}.") from error
-    except (ValidationError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged, or is not the record of a sweep.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(
+            f"{path} is damaged, or is not the record of a sweep. Mend it, or give another folder."
+        ) from error

@@ -37,6 +37,14 @@ class Setup:
     """The digests of the files among those."""
     background: str = "white"
 
+    @property
+    def files(self) -> list[Path]:
+        """The user's own sources among the kernels."""
+        return [Path(flag.partition("=")[2]) for flag in self.kernels if names_a_file(flag)]
+
+    def with_current_edits(self) -> "Setup":
+        return replace(self, edits=tuple(str(Edit.read(path)) for path in self.files))
+
 
 @dataclass(frozen=True)
 class Run:
@@ -80,7 +88,10 @@ def _named(scenes: Sequence[Path]) -> Mapping[str, str]:
     named: dict[str, Path] = {}
     for path in paths:
         if (other := named.setdefault(path.name.casefold(), path)) != path:
-            raise InputError(f"{other} and {path} have one name. Link to one by another.")
+            raise InputError(
+                f"The scenes {other} and {path} have the same name, which a sweep knows them by. "
+                "Rename one, or give a symbolic link to it."
+            )
     return {path.name: str(path) for path in paths}
 
 
@@ -90,7 +101,7 @@ def _setup(variant: str, base: Setup) -> Setup:
         setup = _changed(setup, change)
     Settings(setup.steps, setup.max_splats)  # It refuses what is out of range.
     require_resolution(setup.max_resolution)
-    return setup
+    return setup.with_current_edits()
 
 
 def _changed(setup: Setup, change: str) -> Setup:
@@ -101,8 +112,7 @@ def _changed(setup: Setup, change: str) -> Setup:
         return replace(setup, **{key.replace("-", "_"): int(value)})  # type: ignore[arg-type]
     if key not in _NUMBERS and names_a_file(change):
         path = Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (never raises)
-        edits = (*setup.edits, str(Edit.read(path)))
-        return replace(setup, kernels=(*setup.kernels, f"{key}={path}"), edits=edits)
+        return replace(setup, kernels=(*setup.kernels, f"{key}={path}"))
     # The device is not known here, so a stage's variant need only exist on some backend.
     if any(_offers(Choices(stages(backend)), key, value) for backend in BACKENDS):
         return replace(setup, kernels=(*setup.kernels, change))

@@ -59,7 +59,10 @@ def _carried_over(run: Run, earlier: Entry | None, folder: Path) -> Entry:
     if not _has_work(earlier or Entry(run), folder):
         return Entry(run)
     if earlier is None:
-        raise InputError(f"{folder / run.place} holds a run that {LEDGER_NAME} does not list.")
+        raise InputError(
+            f"{folder / run.place} holds a run that {LEDGER_NAME} does not list, so its settings "
+            "are not known. Move it away, or give another folder."
+        )
     before, now = ({"scene": r.source, **asdict(r.setup)} for r in (earlier.run, run))
     for name, value in now.items():
         if before[name] != value:
@@ -77,7 +80,7 @@ def _has_work(entry: Entry, folder: Path) -> bool:
 
 def _announce(entry: Entry, count: str) -> None:
     if entry.score:
-        log.info("%s: %s: %.2f dB", count, entry.run, entry.score.psnr)
+        log.info("%s: %s: %.2f dB (%s)", count, entry.run, entry.score.psnr, entry.score.device)
     else:
         log.warning("%s: %s failed. %s", count, entry.run, entry.error)
 

@@ -1,8 +1,9 @@
 """A sweep's table: means over seeds and over scenes, and their changes from an earlier sweep."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import fmean, stdev
 
 from fucina.splat.sweep.ledger import Entry, Score
@@ -52,22 +53,10 @@ def summarise(entries: Sequence[Entry], earlier: Sequence[Entry] = ()) -> list[R
     variants: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for entry in entries:
         variants[entry.run.variant][entry.run.scene].append(entry)
-
-    def row(scene: str | None, variant: str, groups: Sequence[Sequence[Entry]]) -> Row:
-        scores = [[entry.score for entry in group if entry.score] for group in groups]
-        pairs = [
-            [(e.score, old) for e in group if e.score and (old := before.get(e.run.place))]
-            for group in groups
-        ]
-        spread = stdev(s.psnr for s in scores[0]) if scene and len(scores[0]) > 1 else None
-        counts = sum(map(len, scores)), sum(map(len, groups))
-        figures = _means(scores) if any(scores) else None
-        return Row(scene, variant, *counts, figures, spread, _change(pairs) if any(pairs) else None)
-
     rows = []
     for variant, scenes in variants.items():
-        rows += [row(scene, variant, [group]) for scene, group in scenes.items()]
-        rows.append(row(None, variant, list(scenes.values())))
+        rows += [_row(scene, variant, [seeds], before) for scene, seeds in scenes.items()]
+        rows.append(_row(None, variant, list(scenes.values()), before))
     return rows
 
 
@@ -83,6 +72,30 @@ def differences(runs: Sequence[Run], earlier: Sequence[Entry]) -> list[str]:
         if before[run.place][name] != value
     )
     return list(dict.fromkeys(found))
+
+
+def _row(
+    scene: str | None,
+    variant: str,
+    scenes: Sequence[Sequence[Entry]],
+    before: Mapping[Path, Score | None],
+) -> Row:
+    """`scenes` has the entries of each scene that the row covers."""
+    scores = [[entry.score for entry in seeds if entry.score] for seeds in scenes]
+    pairs = [
+        [(e.score, old) for e in seeds if e.score and (old := before.get(e.run.place))]
+        for seeds in scenes
+    ]
+    has_spread = scene is not None and len(scores[0]) > 1
+    return Row(
+        scene,
+        variant,
+        scored=sum(map(len, scores)),
+        runs=sum(map(len, scenes)),
+        figures=_means(scores) if any(scores) else None,
+        psnr_deviation=stdev(score.psnr for score in scores[0]) if has_spread else None,
+        change=_change(pairs) if any(pairs) else None,
+    )
 
 
 def _means(scenes: Sequence[Sequence[Score]]) -> Figures:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fucina.device import open_device
-from fucina.errors import FucinaError, StorageError
+from fucina.errors import ConflictError, FucinaError, StorageError
 from fucina.progress import log
 from fucina.splat.evaluation import evaluate
 from fucina.splat.formats import RESULT_NAME, load_for_scene
@@ -38,7 +38,7 @@ class Workplace:
 def perform(run: Run, place: Workplace) -> Entry:
     try:
         if not (place.folder / LEDGER_NAME).exists():
-            raise StorageError(f"Its worker has no {place.folder}. All nodes must share it.")
+            raise StorageError(f"There is no sweep in {place.folder} on {socket.gethostname()}.")
         folder = place.folder / run.place
         # A worker that was given up for lost may still be writing its checkpoint.
         with locked(folder / LOCK_NAME), _logging_to(folder / LOG_NAME):
@@ -55,6 +55,8 @@ def lost(run: Run) -> Entry:
 
 def _train_and_score(run: Run, folder: Path, place: Workplace) -> Score:
     setup = run.setup
+    if setup.with_current_edits() != setup:  # Its score would be listed under the old digest.
+        raise ConflictError("A kernel's file has changed since the sweep began.")
     views = load_scene(run.source, setup.max_resolution, hold_out=True).views("test")
     first_step, seconds = setup.steps, 0.0
     if not (folder / RESULT_NAME).exists():

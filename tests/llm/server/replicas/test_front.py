@@ -81,6 +81,8 @@ def crash(replica):
 
 
 def test_answers_and_refusals_are_those_of_a_plain_server(pair):
+    compared = ("content-type", "vary", "cache-control", "www-authenticate")
+
     def seen(clients, method, path, content, headers):
         answer = clients.http.request(method, path, content=content, headers=headers)
         text = re.sub(
@@ -88,7 +90,7 @@ def test_answers_and_refusals_are_those_of_a_plain_server(pair):
         )
         if text.startswith(("data:", "event:")):  # How a stream is cut up depends on timing.
             text = text.split("\n\n")[-2][:20]
-        return answer.status_code, answer.headers["content-type"], text
+        return answer.status_code, [answer.headers.get(name) for name in compared], text
 
     chance = random.Random(0)
     sound = [(path, body | {"model": "tiny"}) for path, body in SOUND.items()]

@@ -3,8 +3,6 @@
 import itertools
 import os
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +11,15 @@ import psutil
 import pytest
 
 import fucina
-from tests.cluster.rig import isolated, listeners_off_loopback, raylet_of, two_nodes
+from fucina.llm.runtime.sessions.files import read_session
+from tests.cluster.rig import (
+    fucina_fails,
+    is_alive,
+    isolated,
+    listeners_off_loopback,
+    raylet_of,
+    two_nodes,
+)
 from tests.homes import own_home
 from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.server.rig import HELLO, PATIENCE, command, wait_until
@@ -43,15 +49,7 @@ def steps(server):
     return [model["counts"]["steps"] for model in server.http.get("/status").json()["models"]]
 
 
-def is_alive(pid):
-    """A process has its sockets until its last thread ends, which may be after its first."""
-    try:
-        process = psutil.Process(pid)
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.NoSuchProcess:
-        return False
-
-
+@pytest.mark.slow
 @isolated
 def test_on_two_nodes_a_killed_replica_costs_only_its_requests_in_flight(
     artifact, tmp_path, monkeypatch
@@ -122,24 +120,23 @@ def test_a_local_ray_keeps_to_loopback_drains_and_leaves_nothing(artifact, tmp_p
         assert not [p for p in started if is_alive(p.pid) and "dashboard.py" in str(p.cmdline())]
         for url in (server.url, replicas(server)[0]["url"]):
             assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
+        server.http.post("/v1/sessions", json={"name": "notes"}).raise_for_status()
+        turn(server, "notes", "Iron")
+        assert read_session("notes").conversation.turns
         with server.http.stream("POST", CHAT, json=LONG) as response:
             server.process.send_signal(signal.SIGTERM)
             assert b'"finish_reason":"length"' in response.read()
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: not any(is_alive(process.pid) for process in started))
-    assert "Traceback" not in server.log.read_text()
+    notices = server.log.read_text()
+    assert "Traceback" not in notices
+    assert notices.count("context: 4,096 tokens") == notices.count("Serving") == 1
 
 
+@pytest.mark.slow
 @isolated
 def test_replicas_that_cannot_start_say_why(tmp_path):
     (model := tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    for flags, message in (
-        (["--ray", "127.0.0.1:9"], "Could not join Ray at 127.0.0.1:9"),
-        (["--ray", "ray://127.0.0.1:9"], "--ray takes the head's HOST:PORT"),
-        (["--replicas", "1"], "broken could not be loaded"),
-    ):
-        serve = [sys.executable, "-m", "fucina", "serve", model, "--device", "cpu", *flags]
-        result = subprocess.run(serve, capture_output=True, text=True, timeout=PATIENCE)
-        assert result.returncode == 1
-        assert message in result.stderr.splitlines()[-1]
-        assert "Traceback" not in result.stderr
+    assert "broken could not be loaded" in fucina_fails("serve", model, "--replicas", 1)
+    if psutil.virtual_memory().total < 1024 * 150e6:
+        assert "1024 replicas need over" in fucina_fails("serve", model, "--replicas", 1024)

@@ -50,6 +50,8 @@ class Front:
         for replica, address in enumerate(addresses):
             self._links[replica] = Link(address, self._key)
             self._keepers.append(asyncio.create_task(self._keep(replica)))
+        for level, text in dict.fromkeys(note for each in addresses for note in each.notices):
+            log.log(level, "%s", text)
         self._prepared.set()
         return addresses[0].models
 
@@ -77,6 +79,7 @@ class Front:
         return None
 
     async def _while_wanted(self, work: Awaitable[None], receive: Receive) -> None:
+        """Do the work, unless its client leaves or the drain ends first."""
         working, leaving, ending = tasks = [
             asyncio.ensure_future(each)
             for each in (work, departure(receive), self._abandoned.wait())
@@ -87,7 +90,7 @@ class Front:
             for task in tasks:
                 task.cancel()
         if working in done:
-            if working.cancelled():
+            if working.cancelled():  # Its link was cut.
                 raise _lost()
             working.result()
         elif ending in done and leaving not in done:

@@ -1,7 +1,7 @@
 """The front's connections to one replica."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,8 @@ class Address:
     url: str
     pid: int
     models: list[str]
+    notices: Sequence[tuple[int, str]] = ()
+    """What it logged as it loaded, each with its level."""
 
 
 class Link:

@@ -12,9 +12,9 @@ from typing import Any
 import ray
 from ray import serve
 
-from fucina.cluster.connection import worker_options
 from fucina.cluster.shares import Node, Share, divide
-from fucina.errors import FucinaError
+from fucina.cluster.workers import require_alike, warn_if_taken, worker_options
+from fucina.errors import CapacityError, FucinaError, format_bytes
 from fucina.llm.runtime.sessions.files import make_private
 from fucina.llm.server.app import BaseServer
 from fucina.llm.server.guards import Access
@@ -27,6 +27,7 @@ from fucina.storage import data_dir, workshop
 
 _CHECK_SECONDS = 2
 _STARTS = 3
+_PROCESS_BYTES = 150_000_000  # Less than a replica takes before it has a model.
 
 
 def serve_replicas(
@@ -35,15 +36,30 @@ def serve_replicas(
     """Serve until told to stop. Ray must be connected."""
     settings = plan.settings
     share = divide(nodes, settings.device, settings.threads, wanted=count, needed=count)
-    memory = settings.memory or (None if share.gpus else share.memory or None)
+    _require_memory(nodes, count)
+    memory = settings.memory
+    if memory is None and share.memory and not share.gpus:
+        memory = share.memory
     plan = replace(plan, settings=replace(settings, threads=share.threads, memory=memory))
-    log.info("Replicas: %d. Threads of each: %d. GPUs: %d.", count, share.threads, share.gpus)
+    log.info("Replicas: %d, with %s each.", count, share)
     make_private(data_dir("sessions"))
     with workshop(data_dir("sessions")) as lease:
+        require_alike(filter(share.places, nodes), plan.paths(), lease, "FUCINA_HOME")
+        warn_if_taken(share, count)
         orders = Orders(plan, lease.name, secrets.token_hex(32))
         with _deployed(orders, count, share) as replicas:
             front = Front(replicas, orders.key)
             BaseServer(front, front, access, listener).run_until_stopped()
+
+
+def _require_memory(nodes: list[Node], count: int) -> None:
+    """A local Ray has CPUs for any number of replicas, so only this limits them."""
+    needed, memory = count * _PROCESS_BYTES, sum(node.memory for node in nodes)
+    if 0 < memory < needed:
+        raise CapacityError(
+            f"{count} replicas need over {format_bytes(needed)} without their models, and Ray has "
+            f"{format_bytes(memory)}. Add nodes, or ask for fewer."
+        )
 
 
 @contextmanager
@@ -77,7 +93,7 @@ async def _locate(handle: Any) -> Address:
     try:
         found: Address | str = await handle.address.remote()
     except (ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-        found = f"A replica died as it started. Is this release of fucina on every node? {error}"
+        found = f"A replica died as it started. {error}"
     if isinstance(found, str):
         raise FucinaError(found)
     return found

@@ -10,7 +10,8 @@ from fucina.llm.server import answers
 from fucina.llm.server.errors import ApiError
 from fucina.llm.server.routes import messages, openai, responses
 
-_HOP_HEADERS = (b"connection", b"content-length", b"date", b"transfer-encoding")
+_OWN_HEADERS = (b"connection", b"content-length", b"date", b"transfer-encoding", b"vary")
+"""The front writes these itself."""
 _EVENT_END = b"\n\n"
 
 
@@ -22,7 +23,7 @@ class Relay:
 
     async def pass_on(self, answer: aiohttp.ClientResponse) -> None:
         headers = [(name.lower(), value) for name, value in answer.raw_headers]
-        headers = [(name, value) for name, value in headers if name not in _HOP_HEADERS]
+        headers = [(name, value) for name, value in headers if name not in _OWN_HEADERS]
         if answer.headers.get("content-type") != answers.STREAM_TYPE:
             whole = Response(await answer.read(), answer.status)
             whole.raw_headers += headers
