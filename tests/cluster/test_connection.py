@@ -10,8 +10,9 @@ import sys
 import psutil
 import pytest
 
+from fucina.cluster import workers
 from fucina.cluster.connection import connected
-from fucina.errors import FucinaError, UnsupportedError
+from fucina.errors import FucinaError, InputError, UnsupportedError
 from tests.cluster.rig import fucina_fails, is_alive, isolated, two_nodes
 from tests.homes import own_home
 
@@ -74,7 +75,7 @@ def test_a_start_that_is_stopped_leaves_no_process(model):
 
 @pytest.mark.slow
 @isolated
-def test_a_node_that_lacks_a_folder_or_an_input_is_named(model, tmp_path, monkeypatch):
+def test_a_node_that_lacks_a_folder_an_input_or_the_release_is_named(model, tmp_path, monkeypatch):
     hidden = own_home(monkeypatch, tmp_path / "hidden")
     (scene := hidden / "scene").mkdir()
     (unseen := hidden / "model.gguf").write_bytes(b"GGUF")
@@ -88,3 +89,6 @@ def test_a_node_that_lacks_a_folder_or_an_input_is_named(model, tmp_path, monkey
         own_home(monkeypatch, tmp_path / "home")
         assert f"127.0.0.1 has no {unseen}" in refusal("serve", unseen)
         assert f"127.0.0.1 has no {scene}" in refusal("splat", "sweep", scene, "-o", tmp_path)
+        monkeypatch.setattr(workers, "VERSION", "99.0")
+        with connected(cluster.address) as nodes, pytest.raises(InputError, match="Install 99"):
+            workers.require_alike(nodes, [], model, "--output")

@@ -35,9 +35,9 @@ def require_alike(
     @ray.remote(num_cpus=0, max_retries=0)  # type: ignore[untyped-decorator]
     def look() -> tuple[str, list[Path]]:
         """Nested, so that it is sent as code, and means the same to any release."""
-        from fucina import __version__
+        from fucina.version import VERSION
 
-        return __version__, [path for path in present if not path.exists()]
+        return VERSION, [path for path in present if not path.exists()]
 
     looks = {}
     for node in nodes:

@@ -1,7 +1,6 @@
 """`fucina splat sweep` as a process, with real workers that are stopped and killed."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -28,23 +27,37 @@ def start(*arguments, output):
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def training_worker(process, folder, number):
-    """Wait until a run's nth worker trains, and return its process id."""
-    deadline, log = time.monotonic() + PATIENCE, folder / "log.txt"
-    while not (log.exists() and log.read_text().count("Training on") >= number):
+def held_workers(process, folders, number):
+    """Return each run's nth worker, suspended as it trains, so that none ends before all begin."""
+    deadline, workers = time.monotonic() + PATIENCE, {}
+    while len(workers) < len(folders):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.005)
-    return int(re.findall(r"Process (\d+)", log.read_text())[number - 1])
+        for folder in set(folders) - set(workers):
+            log = (folder / "log.txt").read_text() if (folder / "log.txt").exists() else ""
+            if log.count("Training on") >= number:
+                workers[folder] = psutil.Process(int(re.findall(r"Process (\d+)", log)[number - 1]))
+                workers[folder].suspend()
+    return [workers[folder] for folder in folders]
 
 
-def stop_at_a_checkpoint(process, folders):
-    for folder in folders:
-        worker = psutil.Process(training_worker(process, folder, 1))
+def stop_at_a_checkpoint(process, folders, unheeded=()):
+    """The workers first get the `unheeded` signals, as from a terminal or a service manager."""
+    workers = held_workers(process, folders, 1)
+    for worker in workers:
+        for number in unheeded:
+            worker.send_signal(number)
         some_steps = worker.cpu_times().user + 0.1
+        worker.resume()
         while worker.cpu_times().user < some_steps:
+            assert worker.status() != psutil.STATUS_ZOMBIE
             time.sleep(0.005)
+        worker.suspend()
+    assert not any((folder / "checkpoint.npz").exists() for folder in folders)
     process.send_signal(signal.SIGTERM)
+    for worker in workers:
+        worker.resume()
     assert "--resume goes on" in process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 130
     steps = [load_checkpoint(folder / "checkpoint.npz")[0].step for folder in folders]
@@ -57,13 +70,10 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     folder = output / small_scene.name / "max-splats=400" / "seed-0"
     words = (small_scene, "--steps", steps, "--variant", "max-splats=400")
     process = start(*words, output=output)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTERM):  # It heeds only the sweep.
-        os.kill(training_worker(process, folder, 1), number)
-        time.sleep(0.02)
-    (step,) = stop_at_a_checkpoint(process, [folder])
+    (step,) = stop_at_a_checkpoint(process, [folder], unheeded=(signal.SIGINT, signal.SIGTERM))
 
     process = start(tmp_path / "absent", *words, "--resume", "--json", output=output)
-    os.kill(training_worker(process, folder, 2), signal.SIGKILL)
+    held_workers(process, [folder], 2)[0].kill()
     report, notices = process.communicate(timeout=PATIENCE)
     assert process.returncode == 1
     assert "has died" in notices
@@ -103,9 +113,10 @@ def test_on_two_nodes_a_killed_workers_scene_goes_on_from_its_checkpoint(
         saved = stop_at_a_checkpoint(start(*words, output=output), folders)
 
         process = start(*words, tmp_path / "absent", "--resume", "--json", output=output)
-        workers = [training_worker(process, folder, 2) for folder in folders]
-        assert len(set(map(raylet_of, workers))) == 2
-        os.kill(workers[0], signal.SIGKILL)
+        killed, spared = held_workers(process, folders, 2)
+        assert raylet_of(killed.pid) != raylet_of(spared.pid)
+        killed.kill()
+        spared.resume()
         report, notices = process.communicate(timeout=PATIENCE)
     assert notices.count("has died") == 1
     assert "2 of 4 runs failed" in notices.splitlines()[-1]

@@ -13,6 +13,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from fucina.errors import FucinaError
 from fucina.llm.server import app, bodies
 from fucina.llm.server.app import BaseServer
 from fucina.llm.server.guards import Access
@@ -38,14 +39,18 @@ def fronted(count):
             for i, p in enumerate(puppets)
         ]
 
+        failures = []
+
         async def locate(index):
+            if failures:
+                raise failures.pop()
             return link.Address(replicas[index].url, 0, ["tiny"])
 
         backend = front.Front([partial(locate, index) for index in range(count)], "inner")
         clients = stack.enter_context(
             running(partial(BaseServer, backend, backend), Access(api_key="outer"))
         )
-        clients.puppets, clients.replicas = puppets, replicas
+        clients.puppets, clients.replicas, clients.failures = puppets, replicas, failures
         yield clients
 
 
@@ -176,6 +181,17 @@ def test_a_lost_replica_ends_its_requests_in_each_apis_terms_and_sessions_go_on(
         wait_until(lambda: not server.replicas[1].server.servers[0].is_serving())
         assert turn(json=LONG).json()["error"]["code"] == "no_replica"
         assert server.http.get("/health").json() == {"status": "failed"}
+
+
+def test_a_replica_that_keeps_failing_to_start_is_reported_once(monkeypatch):
+    monkeypatch.setattr(front, "CHECK_SECONDS", 0.01)
+    warnings = []
+    monkeypatch.setattr(front.log, "warning", lambda text, *values: warnings.append(text % values))
+    with fronted(1) as server:
+        server.failures += [FucinaError("Its model is gone.")] * 3
+        crash(server.replicas[0])
+        wait_until(lambda: not server.failures)
+    assert warnings[1:] == ["Replica 0 could not start again. Its model is gone."]
 
 
 def test_a_silent_replica_is_given_up_and_taken_back_and_the_drain_ends(monkeypatch):

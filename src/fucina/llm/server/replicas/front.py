@@ -122,17 +122,24 @@ class Front:
             while await link.check():
                 await asyncio.sleep(CHECK_SECONDS)
             log.warning("Replica %d does not answer. The others take its requests.", replica)
-            while not await link.check():
-                await asyncio.sleep(CHECK_SECONDS)
-                try:
-                    address = await self._replicas[replica]()
-                except FucinaError as error:
-                    log.warning("Replica %d could not start again. %s", replica, error)
-                    continue
-                if address != link.address:
-                    link.cut()
-                    link.address = address
+            await self._regain(replica)
             log.info("Replica %d is ready again.", replica)
+
+    async def _regain(self, replica: int) -> None:
+        """Wait until the old process answers again, or its successor does."""
+        link, told = self._links[replica], None
+        while not await link.check():
+            await asyncio.sleep(CHECK_SECONDS)
+            try:
+                address = await self._replicas[replica]()
+            except FucinaError as error:
+                if str(error) != told:
+                    log.warning("Replica %d could not start again. %s", replica, error)
+                told = str(error)
+                continue
+            if address != link.address:
+                link.cut()
+                link.address = address
 
     async def _report(self, method: str, path: str) -> Response | None:
         state = "failed" if self.state == "ok" and not self._ready() else self.state
