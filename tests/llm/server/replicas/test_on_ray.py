@@ -21,18 +21,23 @@ from tests.cluster.rig import (
     two_nodes,
 )
 from tests.homes import own_home
-from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.server.rig import HELLO, PATIENCE, command, wait_until
 
 CHAT = "/v1/chat/completions"
 LONG = {"messages": HELLO, "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def artifact(tmp_path, monkeypatch):
+    """Made before the namespace is entered, so that the pytest inside need not import PyTorch."""
     own_home(monkeypatch, tmp_path / "home")
-    tiny_checkpoint("llama", tmp_path / "tiny", max_position_embeddings=4096)
-    return fucina.compile(tmp_path / "tiny", tmp_path / "tiny.gguf")
+    if "FUCINA_TEST_ARTIFACT" not in os.environ:
+        from tests.llm.checkpoints import tiny_checkpoint
+
+        tiny_checkpoint("llama", tmp_path / "tiny", max_position_embeddings=4096)
+        path = fucina.compile(tmp_path / "tiny", tmp_path / "tiny.gguf")
+        monkeypatch.setenv("FUCINA_TEST_ARTIFACT", str(path))
+    return os.environ["FUCINA_TEST_ARTIFACT"]
 
 
 def replicas(server):
