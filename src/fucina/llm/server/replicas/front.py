@@ -50,6 +50,8 @@ class Front:
         for replica, address in enumerate(addresses):
             self._links[replica] = Link(address, self._key)
             self._keepers.append(asyncio.create_task(self._keep(replica)))
+        for level, text in dict.fromkeys(note for each in addresses for note in each.notices):
+            log.log(level, "%s", text)
         self._prepared.set()
         return addresses[0].models
 
@@ -77,6 +79,7 @@ class Front:
         return None
 
     async def _while_wanted(self, work: Awaitable[None], receive: Receive) -> None:
+        """Do the work, unless its client leaves or the drain ends first."""
         working, leaving, ending = tasks = [
             asyncio.ensure_future(each)
             for each in (work, departure(receive), self._abandoned.wait())
@@ -87,7 +90,7 @@ class Front:
             for task in tasks:
                 task.cancel()
         if working in done:
-            if working.cancelled():
+            if working.cancelled():  # Its link was cut.
                 raise _lost()
             working.result()
         elif ending in done and leaving not in done:
@@ -119,17 +122,24 @@ class Front:
             while await link.check():
                 await asyncio.sleep(CHECK_SECONDS)
             log.warning("Replica %d does not answer. The others take its requests.", replica)
-            while not await link.check():
-                await asyncio.sleep(CHECK_SECONDS)
-                try:
-                    address = await self._replicas[replica]()
-                except FucinaError as error:
-                    log.warning("Replica %d could not start again. %s", replica, error)
-                    continue
-                if address != link.address:
-                    link.cut()
-                    link.address = address
+            await self._regain(replica)
             log.info("Replica %d is ready again.", replica)
+
+    async def _regain(self, replica: int) -> None:
+        """Wait until the old process answers again, or its successor does."""
+        link, told = self._links[replica], None
+        while not await link.check():
+            await asyncio.sleep(CHECK_SECONDS)
+            try:
+                address = await self._replicas[replica]()
+            except FucinaError as error:
+                if str(error) != told:
+                    log.warning("Replica %d could not start again. %s", replica, error)
+                told = str(error)
+                continue
+            if address != link.address:
+                link.cut()
+                link.address = address
 
     async def _report(self, method: str, path: str) -> Response | None:
         state = "failed" if self.state == "ok" and not self._ready() else self.state
