@@ -14,7 +14,6 @@ from fucina.evidence.limits import multiply_ones
 from fucina.llm.bench.shapes import Shape, random_engine
 from fucina.llm.evidence.operations import check_exact_product
 from fucina.llm.evidence.patterns import weights
-from fucina.llm.evidence.rig import Rig
 from fucina.llm.formats import FORMATS
 from fucina.llm.kernels.operations import Product
 from fucina.llm.runtime.memory import Limits
@@ -23,6 +22,7 @@ from tests.cross.device import EmulatedCpu
 from tests.cross.machines import MACHINES
 from tests.device import test_cpu
 from tests.llm.kernels import test_cpu_formats, test_products
+from tests.llm.kernels.rig import Rig
 from tests.llm.runtime import test_same_bits
 
 slow = pytest.mark.slow

@@ -8,7 +8,6 @@ import transformers
 
 import fucina
 from fucina.device.cpu import CpuDevice
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.gguf import read_gguf
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.loading import start_engine
@@ -53,7 +52,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def artifact(kind, quant):
         folder, expected = checkpoint(kind)
-        path = compile_artifact(folder, folder / "whole.gguf", quant)
+        path = fucina.compile(folder, folder / "whole.gguf", quant)
         return read_gguf(without_fucina_keys(path, folder / f"{quant}.gguf")), expected
 
     return artifact
@@ -127,7 +126,7 @@ def test_q8_0_keys_and_values_in_layers_of_other_kinds(tiny, device, kind):
 @pytest.mark.parametrize("kind", ["mistral", "granitemoe"])
 def test_quantised_kernels_lose_little_beyond_the_weights(tiny, device, cpu, kind, tmp_path):
     artifact, expected = tiny(kind, "Q4_0")
-    same_weights = read_gguf(compile_artifact(artifact.path, tmp_path / "widened.gguf", "F32"))
+    same_weights = read_gguf(fucina.compile(artifact.path, tmp_path / "widened.gguf", "F32"))
     quantised = chunked_logits(start_engine(artifact, device, Limits()), TEXT, CHUNKS)
     exact = chunked_logits(start_engine(same_weights, cpu, Limits(kv="f32")), TEXT, CHUNKS)
     assert mean_kl(expected, quantised) <= 1.1 * mean_kl(expected, exact)

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from fucina.device import Program, cache
-from fucina.device.cpu.backend import HostDevice
+from fucina.device.cpu.memory import HostDevice
 from fucina.device.cuda import Gpu
 from fucina.errors import DeviceError
 

@@ -47,9 +47,10 @@ IQ4_NL = Format("IQ4_NL", 20, 32, 18)
 IQ4_XS = Format("IQ4_XS", 23, 256, 136)
 MXFP4 = Format("MXFP4", 39, 32, 17)
 
-COMMON = (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)
-"""Every backend has kernels for these."""
-FORMATS = {f.name: f for f in (*COMMON, Q2_K, Q3_K, IQ4_NL, IQ4_XS, IQ2_XXS, MXFP4)}
+_FLOATS = (F32, F16, BF16)
+_LINEAR = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K)
+_TABLED = (IQ4_NL, IQ4_XS, IQ2_XXS, MXFP4)
+FORMATS = {each.name: each for each in (*_FLOATS, *_LINEAR, *_TABLED)}
 """Some backend has kernels for these."""
 
 

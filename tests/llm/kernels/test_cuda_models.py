@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fucina.llm.artifact import compile_artifact
+import fucina
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import read_gguf
 from fucina.llm.kernels.cuda import CudaBackend
@@ -57,14 +57,14 @@ def test_families_agree_with_transformers_on_the_tensor_cores(gpu, tmp_path, kin
     expected = reference_logits(
         tiny_checkpoint(kind, tmp_path, **{used: 6} if used else {}), tokens
     )
-    artifact = read_gguf(compile_artifact(tmp_path, tmp_path / "model.gguf", "F16"))
+    artifact = read_gguf(fucina.compile(tmp_path, tmp_path / "model.gguf", "F16"))
     engine = start_engine(artifact, gpu, Limits())
     assert mean_kl(expected, chunked_logits(engine, tokens, [100, 1, 1, 8])) < 1e-3
 
 
 def check_deterministic(device, folder, kind, settings, chunkings):
     tiny_checkpoint(kind, folder, **settings)
-    artifact = read_gguf(compile_artifact(folder, folder / "model.gguf", "Q4_0"))
+    artifact = read_gguf(fucina.compile(folder, folder / "model.gguf", "Q4_0"))
     graph = build_graph(artifact.metadata, artifact.tensors, "model")
     formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
     backend = CudaBackend(device, deterministic=True)
@@ -172,7 +172,7 @@ def full_width_checkpoint(kind, folder, settings):
 @full_width
 def test_full_width_layers_agree_with_transformers(cuda, tmp_path, kind, settings):
     expected = full_width_checkpoint(kind, tmp_path, settings)
-    path = compile_artifact(tmp_path, tmp_path / "model.gguf", "F16")
+    path = fucina.compile(tmp_path, tmp_path / "model.gguf", "F16")
     errors = {
         bucket: mean_kl(expected[positions], logits)
         for bucket, positions, logits in logits_at_every_bucket(cuda, path, Limits())
@@ -187,8 +187,8 @@ def test_full_width_quantised_layers_lose_no_more_than_their_weights(
     cuda, tmp_path, kind, settings
 ):
     expected = full_width_checkpoint(kind, tmp_path, settings)
-    path = compile_artifact(tmp_path, tmp_path / "model.gguf", "Q4_0")
-    same_weights = compile_artifact(path, tmp_path / "widened.gguf", "F16")
+    path = fucina.compile(tmp_path, tmp_path / "model.gguf", "Q4_0")
+    same_weights = fucina.compile(path, tmp_path / "widened.gguf", "F16")
     runs = (logits_at_every_bucket(cuda, each, Limits()) for each in (path, same_weights))
     ratios = {
         bucket: mean_kl(expected[positions], logits) / mean_kl(expected[positions], widened)

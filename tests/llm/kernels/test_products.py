@@ -7,7 +7,7 @@ from fucina.evidence.harness import compare
 from fucina.llm.compiler.graph import Heads
 from fucina.llm.evidence.operations import check_exact_product
 from fucina.llm.evidence.patterns import weights
-from fucina.llm.formats import BF16, COMMON, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
+from fucina.llm.formats import BF16, F16, F32, FORMATS, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0
 from fucina.llm.kernels import reference
 from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.kernels.operations import NOT_FINITE, Lookup, Product, ProjectQkv, Randomise, Turns
@@ -39,8 +39,7 @@ def test_lookup_returns_the_stored_values(rig, weight_format):
     out = rig.output(37, columns)
     rig.execute(Lookup(Sequences(rig, [(0, 37)], tokens).batch, table, 1.0, None, out))
     rig.expect_rows(out, values[tokens])
-    if weight_format not in COMMON:
-        assert np.array_equal(rig.device.read(out[:37]), values[tokens])
+    assert np.array_equal(rig.device.read(out[:37]), values[tokens])
 
 
 def test_lookup_scales_and_adds_positions(rig):

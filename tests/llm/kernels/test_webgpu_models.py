@@ -8,7 +8,7 @@ from fucina.errors import CapacityError
 from fucina.evidence.limits import Limits as DeviceLimits
 from fucina.evidence.profile import profile
 from fucina.evidence.variants import Choices, Risk
-from fucina.llm.artifact import compile_artifact, rounding
+from fucina.llm.artifact import rounding
 from fucina.llm.bench.shapes import random_engine
 from fucina.llm.evidence.cases import JOB
 from fucina.llm.evidence.rig import random_blocks
@@ -32,7 +32,7 @@ DEFAULTS = Choices(JOB.stages("webgpu"))
 
 def compiled(folder, kind, quant):
     tiny_checkpoint(kind, folder)
-    return read_gguf(compile_artifact(folder, folder / "model.gguf", quant))
+    return read_gguf(fucina.compile(folder, folder / "model.gguf", quant))
 
 
 @pytest.fixture(scope="module")

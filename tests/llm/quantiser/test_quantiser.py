@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 from fucina.device.cpu import CpuDevice
+from fucina.device.cpu.memory import lend
 from fucina.evidence.harness import Harness
 from fucina.llm.artifact.rounding import decode
 from fucina.llm.formats import IQ4_NL, IQ4_XS, Q4_1, Q4_K, Q5_0, Q5_1, Q6_K
 from fucina.llm.kernels.blocks import split_blocks
 from fucina.llm.quantiser import SEARCHED, Guide, Quantiser, cases, reference
 from fucina.llm.quantiser.contracts import SPAN
-from fucina.llm.quantiser.kernels import lend
 from fucina.llm.quantiser.packing import join_blocks
 
 # The squared error of `normal(512)`, per thousand, that llama.cpp's own quantiser gives.

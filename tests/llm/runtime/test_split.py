@@ -9,7 +9,6 @@ import pytest
 import fucina
 from fucina.device import host
 from fucina.errors import CapacityError, InputError
-from fucina.llm.artifact import compile_artifact
 from fucina.llm.bench.shapes import choose_formats
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.compiler.stages import ExpertsStage, QkvStage
@@ -43,7 +42,7 @@ def tiny(tmp_path_factory):
     def artifact(kind):
         folder = tmp_path_factory.mktemp(kind)
         tiny_checkpoint(kind, folder)
-        return read_gguf(compile_artifact(folder, folder / "model.gguf", "F32"))
+        return read_gguf(fucina.compile(folder, folder / "model.gguf", "F32"))
 
     return artifact
 

@@ -162,7 +162,7 @@ def require_template(model: SourceName) -> None:
     """Refuse a model that cannot chat, before its weights are downloaded or compiled."""
     metadata = peek(model).metadata
     if not metadata.get(keys.CHAT_TEMPLATE):
-        Tokenizer.from_metadata(metadata)  # Where even this is missing, that is the cause.
+        Tokenizer(metadata)  # Where even this is missing, that is the cause.
         raise UnsupportedError(
             "The model has no chat template, so it cannot chat. Use its instruct version, or "
             "continue text with `fucina run`."

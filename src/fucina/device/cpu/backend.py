@@ -1,41 +1,25 @@
 """Memory, loading and replay on the CPU."""
 
 import ctypes
-import mmap
 import os
 import platform
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from fucina.device import cache, host
-from fucina.device.base import Device, Program
-from fucina.device.buffer import Array, Buffer, Memory
+from fucina.device.base import Program
+from fucina.device.buffer import Array
 from fucina.device.cpu.compiler import CCompiler
+from fucina.device.cpu.memory import HostDevice
 from fucina.device.kernel import Launch
-from fucina.errors import CapacityError, DeviceError, InputError, StorageError, format_bytes
+from fucina.errors import DeviceError, InputError
 
 MAX_THREADS = 256
-# A forked child must get copies of the pages. Windows has no fork, and would count them twice.
-_OWN_PAGES = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
-
-
-class HostMemory:
-    """Mapped pages. Anonymous ones read as zero, and take memory only once they are written."""
-
-    def __init__(self, pages: mmap.mmap) -> None:
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # A hint, which a kernel built without huge pages refuses.
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        self._bytes = np.frombuffer(pages, np.uint8)
-        self.address: int = self._bytes.ctypes.data
-        self.nbytes = len(pages)
 
 
 class ThreadPool:
@@ -93,42 +77,6 @@ class CpuProgram(Program):
         seconds = np.zeros(len(self.launches))
         self._pool.run(self._commands, len(self.launches), seconds)
         return [float(value) for value in seconds]
-
-
-class HostDevice(Device):
-    """Its buffers are in the host's memory. So are those of a device that stands in for a GPU."""
-
-    def map_file(self, path: Path) -> Buffer:
-        try:
-            with path.open("rb") as file:
-                memory = HostMemory(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except OSError as error:
-            raise StorageError(f"Could not map {path}: {error.strerror}.") from error
-        return Buffer(memory, 0, (memory.nbytes,), np.dtype(np.uint8))
-
-    def free_bytes(self) -> int:
-        return host.available_memory()
-
-    def synchronize(self) -> None:
-        pass  # A replay returns when it has finished.
-
-    def _allocate(self, nbytes: int) -> Memory:
-        try:
-            return HostMemory(mmap.mmap(-1, max(nbytes, 1), access=_OWN_PAGES))
-        except (OSError, OverflowError) as error:
-            raise CapacityError(
-                f"Could not allocate {format_bytes(nbytes)} of memory; "
-                f"{format_bytes(self.free_bytes())} are free."
-            ) from error
-
-    def _write(self, buffer: Buffer, array: Array) -> None:
-        ctypes.memmove(buffer.address, array.ctypes.data, array.nbytes)
-
-    def _read(self, array: Array, buffer: Buffer) -> None:
-        ctypes.memmove(array.ctypes.data, buffer.address, array.nbytes)
-
-    def _copy(self, target: Buffer, source: Buffer) -> None:
-        ctypes.memmove(target.address, source.address, source.nbytes)
 
 
 class CpuDevice(HostDevice):

@@ -1,7 +1,7 @@
 """Artifacts: standard GGUF files that also record where they came from, and their digests."""
 
 from fucina.llm.artifact.cache import discard_damaged, open_artifact
-from fucina.llm.artifact.compile import Blueprint, compile_artifact
+from fucina.llm.artifact.compile import Blueprint
 from fucina.llm.artifact.presets import quant_of
 from fucina.llm.artifact.report import Report, describe_blueprint, inspect_model, preview_artifact
 from fucina.llm.artifact.verify import Verification, check_tensors, verify_artifact
@@ -11,7 +11,6 @@ __all__ = [
     "Report",
     "Verification",
     "check_tensors",
-    "compile_artifact",
     "describe_blueprint",
     "discard_damaged",
     "inspect_model",

@@ -11,7 +11,7 @@ from fucina.llm.artifact import presets
 from fucina.llm.artifact.compile import Blueprint, as_stored, plan_artifact, write_artifact
 from fucina.llm.families import build_graph
 from fucina.llm.gguf import GgufFile, read_gguf
-from fucina.llm.sources import Folder, Gguf, HubId, Source, SourceName, fetch_gguf, locate
+from fucina.llm.sources import Folder, Gguf, HubId, Source, SourceName, fetch_gguf, locate, registry
 from fucina.llm.sources.source import SMALL_FILES
 from fucina.llm.sources.version import FORMAT_VERSION, require_known_version
 from fucina.progress import log
@@ -31,7 +31,10 @@ def open_artifact(
     """Return the checked header of a model that fucina can run.
 
     Before any weights are downloaded or compiled, `admit` sees what is planned, and may raise.
+    Without `quant`, a registered name has the format that it was registered with.
     """
+    if quant is None and (entry := registry.find(source)):
+        quant = entry.quant
     location = locate(source)
 
     def admit_download(remote: Source) -> None:

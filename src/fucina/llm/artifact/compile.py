@@ -25,10 +25,8 @@ from fucina.llm.sources import (
     Location,
     Source,
     SourceName,
-    at_revision,
     fetch_gguf,
     file_path,
-    locate,
     open_source,
 )
 from fucina.llm.sources.downloads import missing_bytes
@@ -92,23 +90,6 @@ class Blueprint:
     @cached_property
     def _size(self) -> int:
         return gguf_size(self.draft, self.tensors)
-
-
-def compile_artifact(
-    source: SourceName,
-    output: SourceName,
-    quant: str | None = None,
-    *,
-    threads: int | None = None,
-    revision: str | None = None,
-) -> Path:
-    """Compile a source to a preset as it stands, and return the output's path."""
-    path, location = output_path(output), locate(at_revision(source, revision))
-    require_threads(threads)
-    blueprint = plan_artifact(location, quant)
-    check_source(location)
-    write_artifact(blueprint, path, threads)
-    return path
 
 
 def require_threads(threads: int | None) -> None:

@@ -18,12 +18,10 @@ from fucina.llm.formats import Format
 from fucina.llm.kernels import backend_for, reference
 from fucina.llm.kernels.operations import (
     PAGE,
-    Affine,
     Batch,
     KvLayer,
     Normalisation,
     Operation,
-    Weights,
 )
 from fucina.llm.kernels.variants import stages
 
@@ -94,29 +92,6 @@ class Rig(Harness):
 
     def normal(self, *shape: int) -> Array:
         return self.rng.normal(size=shape).astype(np.float32)
-
-    def weights(
-        self, weight_format: Format, rows: int, columns: int, experts: int = 0
-    ) -> tuple[Weights, Array]:
-        parts = [random_blocks(self.rng, weight_format, rows, columns) for _ in range(experts or 1)]
-        return self.pack(weight_format, parts, columns, experts)
-
-    def pack(
-        self, weight_format: Format, parts: Sequence[Array], columns: int, experts: int = 0
-    ) -> tuple[Weights, Array]:
-        self.require(weight_format)
-        data = np.concatenate([self.backend.pack(weight_format, part) for part in parts])
-        values = np.stack([reference.weight_values(weight_format, part) for part in parts])
-        weights = Weights(self.upload(data), weight_format, len(parts[0]), columns, experts)
-        return weights, values if experts else values[0]
-
-    def affine(
-        self, weight_format: Format, rows: int, columns: int, biased: bool = False
-    ) -> tuple[Affine, Function]:
-        """Return an affine map, and the function that it should compute."""
-        weights, values = self.weights(weight_format, rows, columns)
-        bias = self.normal(rows) if biased else np.zeros(rows)
-        return Affine(weights, self.upload(bias) if biased else None), lambda h: h @ values.T + bias
 
     def norm(self, kind: Literal["rms", "layer"], width: int) -> tuple[Normalisation, Function]:
         """Return a normalisation, and the function that it should compute."""

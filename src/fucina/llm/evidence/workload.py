@@ -29,7 +29,6 @@ from fucina.llm.kernels import Backend, backend_for
 from fucina.llm.kernels.operations import Operation
 from fucina.llm.runtime.deployment import deploy
 from fucina.llm.runtime.engine import Chunk, Engine, Submitted
-from fucina.llm.runtime.loading import quant_for
 from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.placement import Placement
@@ -60,7 +59,7 @@ class Round:
 
 
 def open_model(source: str, quant: str | None, device: Device, work: Round) -> "ModelWorkload":
-    artifact = open_artifact(source, quant_for(source, quant))
+    artifact = open_artifact(source, quant)
     graph = build_graph(artifact.metadata, artifact.tensors, str(artifact.path))
     formats = {name: tensor.format for name, tensor in artifact.tensors.items()}
     return ModelWorkload(

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from fucina.device import Buffer, Kernel, Launch
 from fucina.device.buffer import Array, Shape
 from fucina.device.cpu import CpuDevice
+from fucina.device.cpu.memory import lend
 from fucina.llm.formats import Format
 from fucina.llm.kernels.blocks import CODINGS, Fields
 from fucina.llm.quantiser import contracts, searches
@@ -126,19 +127,3 @@ def as_rounded(format: Format, outputs: dict[str, Array]) -> Rounded:
         if name != "losses"
     }
     return Rounded(format, Fields(**fields), outputs["losses"])
-
-
-class _Lent:
-    """An array's memory, which stays alive with the buffers that view it."""
-
-    def __init__(self, array: Array) -> None:
-        self._array = array
-        self.address: int = array.ctypes.data
-        self.nbytes = array.nbytes
-
-
-def lend(array: Array) -> Buffer:
-    """Return a CPU buffer over a dense array's own memory."""
-    if not array.flags.c_contiguous:
-        raise ValueError("only a dense array can be lent")
-    return Buffer(_Lent(array), 0, array.shape, array.dtype)

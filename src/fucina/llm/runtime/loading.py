@@ -17,7 +17,7 @@ from fucina.llm.runtime.model import Model
 from fucina.llm.runtime.parts import Planner
 from fucina.llm.runtime.runtime import Origin, Runtime, Serving
 from fucina.llm.runtime.split import offload_for
-from fucina.llm.sources import Gguf, SourceName, at_revision, locate, registry
+from fucina.llm.sources import Gguf, SourceName, at_revision, locate
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text import keys
 from fucina.progress import log
@@ -119,7 +119,7 @@ def open_runtime(source: SourceName, settings: LoadSettings) -> Runtime:
 
 def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: Limits) -> Engine:
     """Load a draft in the memory that the target's plan leaves."""
-    draft, plan = open_artifact(source, quant_for(source)), target.plan
+    draft, plan = open_artifact(source), target.plan
     ours, theirs = (file.metadata.get(keys.TOKENS, []) for file in (artifact, draft))
     differing = sum(a != b for a, b in zip(ours, theirs, strict=False))
     if differing > len(ours) // 100:  # Models of one line may name a few special tokens apart.
@@ -137,11 +137,6 @@ def _open_draft(source: SourceName, target: Engine, artifact: GgufFile, limits: 
     return start_engine(draft, target.device, own)
 
 
-def quant_for(source: SourceName, quant: str | None = None) -> str | None:
-    """Return the format that is asked for, or else the one that the name was registered with."""
-    return entry.quant if quant is None and (entry := registry.find(source)) else quant
-
-
 def open_engine(
     source: SourceName, quant: str | None, device: Device, limits: Limits, deterministic: bool
 ) -> tuple[Engine, GgufFile]:
@@ -154,7 +149,6 @@ def open_engine(
         packed = sum(placement.size for placement, _ in parts)
         require_disk(cache_dir("deployments"), blueprint.size() + packed)
 
-    quant = quant_for(source, quant)
     artifact = open_artifact(source, quant, admit=admit)
     try:
         return start_engine(artifact, device, limits, deterministic), artifact

@@ -40,7 +40,7 @@ class Requests:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_metadata(self.metadata)
+        return Tokenizer(self.metadata)
 
     def reply(
         self,

@@ -2,12 +2,9 @@
 
 import asyncio
 import logging
-import signal
 import socket
 import sys
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Protocol
 
 import uvicorn
@@ -23,6 +20,7 @@ from fucina.llm.server.kept import Kept
 from fucina.llm.server.routes import chat, completions, messages, monitor, responses, sessions
 from fucina.llm.server.service import Service, service_of
 from fucina.progress import log
+from fucina.signals import STOPS, handling
 
 DRAIN_SECONDS = 60
 MAX_OPEN_REQUESTS = 2048
@@ -125,7 +123,8 @@ class BaseServer(uvicorn.Server):
     def run_until_stopped(self) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         _allow_open_files(3 * MAX_OPEN_REQUESTS)
-        with _signals_spent():
+        # uvicorn raises a signal again once it has drained, but a drained server has succeeded.
+        with handling(STOPS, lambda *_: None):
             asyncio.run(self._live())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -174,16 +173,3 @@ def _allow_open_files(count: int) -> None:
         if 0 <= soft < count:
             wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-@contextmanager
-def _signals_spent() -> Iterator[None]:
-    """uvicorn raises a signal again once it has drained, but a drained server has succeeded."""
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

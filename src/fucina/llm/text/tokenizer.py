@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, SupportsIndex
+from typing import Any, SupportsIndex
 
 from tokenizers import AddedToken, normalizers
 from tokenizers import Tokenizer as Backend
@@ -37,11 +37,6 @@ class Tokenizer:
         _drop_guards(self._backend, self._chat.guard, control_tokens.values())
         self._stop_ids = special.stop_ids(metadata, controls, size)
 
-    @classmethod
-    def from_metadata(cls, metadata: keys.Metadata) -> Self:
-        """Return the tokenizer that the keys of a GGUF file describe."""
-        return cls(metadata)
-
     @property
     def vocabulary_size(self) -> int:
         """The number of token ids."""
@@ -54,6 +49,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether `encode_chat` can work."""
         return bool(self._chat.template)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -1,7 +1,6 @@
 """A whole sweep: what is left to do in its folder, and the record of each run as it ends."""
 
 import signal
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from fucina.errors import ConflictError, InputError
 from fucina.progress import log
+from fucina.signals import handling
 from fucina.splat.formats import RESULT_NAME
 from fucina.splat.sweep.ledger import LEDGER_NAME, Entry, read_ledger, write_ledger
 from fucina.splat.sweep.plan import Run
@@ -25,7 +25,7 @@ Runner = Callable[[Sequence[Run], Workplace], Generator[Entry, None, None]]
 def sweep(runs: Sequence[Run], place: Workplace, runner: Runner, resume: bool) -> list[Entry]:
     """Return an entry for each run. With `resume`, scored runs stand and the others go on."""
     require_writable(place.folder)
-    with _alone_in(place.folder), _sigterm_as_interrupt():
+    with _alone_in(place.folder), handling([signal.SIGTERM], signal.default_int_handler):
         entries = _earlier(place.folder, resume)
         for run in runs:
             entries[run.place] = _carried_over(run, entries.get(run.place), place.folder)
@@ -93,15 +93,3 @@ def _alone_in(folder: Path) -> Iterator[None]:
         raise ConflictError(f"Another sweep is running in {folder}.") from None
     with held:
         yield
-
-
-@contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -2,11 +2,10 @@
 
 import math
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from fucina.errors import CapacityError, InputError, StorageError
 from fucina.evidence.stored import choose
 from fucina.extras import needing
 from fucina.progress import log, progress
+from fucina.signals import stops_noted
 from fucina.sizes import parse_size
 from fucina.splat.arguments import as_strings, as_switch, as_whole
 from fucina.splat.bearings import Bearings
@@ -149,7 +149,7 @@ def train(
         if view:
             look = stack.enter_context(closing(LiveView(opened, trainer, loaded, port))).look
         _announce(trainer, views)
-        start, interrupted = time.perf_counter(), stack.enter_context(_deferred_interrupt())
+        start, interrupted = time.perf_counter(), stack.enter_context(stops_noted())
         _run_to_end(trainer, interrupted, lambda: _save(checkpoint, trainer, source), look)
         seconds = time.perf_counter() - start
         splats = trainer.model.splats()
@@ -237,37 +237,3 @@ def _save(checkpoint: Path, trainer: Trainer, source: Source) -> bool:
         log.warning("%s Any earlier checkpoint is kept.", error)
         return False
     return True
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM only set the event, so that a step is never left half done.
-
-    A second one acts at once. A program's own handlers are left alone.
-    """
-    interrupted = threading.Event()
-    on_main = threading.current_thread() is threading.main_thread()
-    defaults: dict[int, Any] = {
-        signal.SIGINT: signal.default_int_handler,
-        signal.SIGTERM: signal.SIG_DFL,
-    }
-    usual = {
-        number: action
-        for number, action in defaults.items()
-        if on_main and signal.getsignal(number) is action
-    }
-
-    def restore() -> None:
-        for number, action in usual.items():
-            signal.signal(number, action)
-
-    def note(*_: object) -> None:
-        interrupted.set()
-        restore()
-
-    for number in usual:
-        signal.signal(number, note)
-    try:
-        yield interrupted
-    finally:
-        restore()
