@@ -58,7 +58,7 @@ def test_only_the_work_of_dead_writers_is_cleared(tmp_path):
     bystander = tmp_path / ".notes"
     bystander.mkdir()
     with workshop(tmp_path) as living:
-        subprocess.run([sys.executable, "-c", script, tmp_path / "file"], check=False)
+        subprocess.run([sys.executable, "-c", script, tmp_path / "file"], timeout=120)
         assert len(list(tmp_path.glob("*/draft"))) == 1
         clear_abandoned(tmp_path)
         assert {path for path in tmp_path.iterdir() if path.is_dir()} == {living, bystander}

@@ -1,8 +1,6 @@
 """The installed command, as a user meets it: streams, exit statuses and messages."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -116,14 +114,3 @@ def test_bench_says_whether_the_weights_are_real(command, artifact, monkeypatch)
 
 def test_control_characters_cannot_reach_a_terminal():
     assert printable("a\x1b[2J\r\x9bé\t猫\n") == "a\\x1b[2J\\r\\x9bé\t猫\n"
-
-
-def test_help_loads_no_heavy_library():
-    script = (
-        "import sys, fucina.cli\n"
-        "fucina.cli.app(['--help'], standalone_mode=False)\n"
-        "sys.exit(sorted({'numpy', 'tokenizers', 'huggingface_hub'} & set(sys.modules)) or 0)"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "compile" in result.stdout

@@ -121,6 +121,7 @@ def test_applied_choices_hold_for_later_runs_until_they_are_reset(
         (("check", "--compile-only"), "is for CUDA"),
         (("bench", "MODEL", "--variant", "kv=f32"), "--kv f32"),
         (("run", "MODEL", "Hi", "--variant", f"trns={TURNS}"), "no such kernel"),
+        (("chat", "MODEL", "--variant", "adam=fused"), "the stages are launch, fusion"),
     ],
 )
 def test_a_users_error_is_one_message(command, artifact, arguments, message):

@@ -4,6 +4,7 @@ import pytest
 
 import fucina
 from fucina.llm.runtime.sessions import files
+from fucina.llm.runtime.sessions.conversation import Conversation
 
 pytestmark = pytest.mark.usefixtures("home")
 SHORT = ("--max-tokens", 4, "--device", "cpu", "--threads", 1)
@@ -45,3 +46,14 @@ def test_saved_sessions_are_listed_forked_rewound_and_removed(command, artifact)
         assert message in command("sessions", *arguments)[0]
     assert [command("sessions", "remove", name)[0] for name in ("a", "broken")] == [0, 0]
     assert (files.saved_names(), files.state_path("a").exists()) == (["b"], False)
+
+
+def test_a_message_shows_its_text_and_its_tool_calls(command):
+    call = {"function": {"name": "weather", "arguments": {"city": "Forlì"}}}
+    said = {"role": "assistant", "content": "Let me look.", "tool_calls": [call]}
+    silent = {"role": "assistant", "content": ""}
+    files.write_session("a", "model", Conversation(messages=(said, silent)), over=None)
+    lines = command("sessions", "show", "a")[1].splitlines()
+    assert (lines[0], json.loads(lines[1])) == ("assistant: Let me look.", [call])
+    assert "Forlì" in lines[1]
+    assert lines[3] == "assistant: "

@@ -14,6 +14,7 @@ from fucina.cli import (
     bench,
     chat,
     check,
+    completion,
     devices,
     models,
     quality,
@@ -23,12 +24,14 @@ from fucina.cli import (
     splat,
     tuning,
 )
-from fucina.cli.output import printable
+from fucina.cli.completion import offers
+from fucina.cli.options import new_group
+from fucina.cli.output import print_lines, printable
 from fucina.errors import FucinaError
 from fucina.progress import log
 from fucina.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = new_group()
 app.command("run")(run.run_command)
 app.command("chat")(chat.chat_command)
 app.command("serve")(serve.serve_command)
@@ -42,6 +45,7 @@ app.command("profile")(tuning.profile_command)
 app.command("ab")(tuning.ab_command)
 app.command("audit")(tuning.audit_command)
 app.command("devices")(devices.devices_command)
+app.command("completion")(completion.completion_command)
 app.add_typer(models.app, name="models")
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(splat.app, name="splat")
@@ -62,7 +66,13 @@ def _fucina(
         ),
     ] = False,
 ) -> None:
-    """Compile and run language models, and train Gaussian splats, on native kernels."""
+    """Run language models and train Gaussian splats, on native kernels.
+
+    \b
+    Examples:
+      fucina run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+      fucina splat demo
+    """
 
 
 class _Notices(logging.Handler):
@@ -84,6 +94,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
     try:
+        if line := os.environ.get(offers.LINE_VARIABLE):
+            print_lines(offers.answer(typer.main.get_command(app), line))
+            sys.exit(0)
         app(prog_name="fucina")
     except (FucinaError, OSError, MemoryError) as error:
         sys.exit(f"Error: {printable(str(error)) or 'Out of memory.'}")

@@ -1,14 +1,20 @@
 """The commands that make, describe and check artifacts."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption, ThreadsOption
-from fucina.cli.output import columns, print_lines
+from fucina.cli.options import (
+    MODEL_HELP,
+    JsonOption,
+    ModelArgument,
+    QuantOption,
+    RevisionOption,
+    ThreadsOption,
+)
+from fucina.cli.output import columns, print_result
 from fucina.cli.quality import figure_lines
 from fucina.errors import InputError, format_bytes
 
@@ -19,17 +25,19 @@ _VALUE_WIDTH = 60
 
 
 def compile_command(
-    source: ModelArgument,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=MODEL_HELP)],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")
     ] = None,
     quant: QuantOption = None,
     size: Annotated[
         str | None,
-        typer.Option(metavar="BYTES", help="Measure which formats fit best in, say, 800MB."),
+        typer.Option(
+            metavar="BYTES", help="In place of --quant: the best formats that fit, as in 800MB."
+        ),
     ] = None,
     calibrate: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A text file that guides the rounding.")
+        str | None, typer.Option(metavar="FILE", help="A text that guides the rounding.")
     ] = None,
     imatrix: Annotated[
         str | None, typer.Option(metavar="FILE", help="An importance matrix from llama.cpp.")
@@ -39,11 +47,15 @@ def compile_command(
         typer.Option(
             "--rule",
             metavar="PATTERN=TYPE",
-            help="The format of matching tensors, as in 'blk.0.*=Q8_0'. The first to match holds.",
+            help="The format of matching tensors, as in 'blk.0.*=Q8_0'. May be repeated; the "
+            "first to match holds.",
         ),
     ] = None,
     revision: RevisionOption = None,
-    device: Annotated[str, typer.Option(help="auto or cpu: compiling runs on the CPU.")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(metavar="auto|cpu", help="Compiling runs on the CPU."),
+    ] = "auto",
     threads: ThreadsOption = None,
     dry_run: Annotated[
         bool,
@@ -55,7 +67,10 @@ def compile_command(
 ) -> None:
     """Compile a model into one GGUF file, which llama.cpp runs too.
 
-    Example: fucina compile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --quant Q4_K_M
+    \b
+    Example:
+      fucina compile HuggingFaceTB/SmolLM2-135M-Instruct \\
+        -o smol.gguf --quant Q4_K_M
     """
     if output is None and not dry_run:
         raise InputError("Name the file to write, as in `-o model.gguf`, or add --dry-run.")
@@ -73,40 +88,44 @@ def compile_command(
     else:
         report = inspect_model(compile_model(source, output, **vars(recipe), threads=threads))
         lines = _calibration_lines(report)
-    print_lines([json.dumps(asdict(report))] if as_json else [*lines, _summary(report)])
+    print_result(as_json, asdict(report), [*lines, _summary(report)])
 
 
 def inspect_command(
     model: ModelArgument, revision: RevisionOption = None, as_json: JsonOption = False
 ) -> None:
-    """Show a model's settings and tensors, without reading or downloading its weights.
+    """Show a model's settings and tensors.
 
-    Example: fucina inspect smol.gguf
+    Its weights are neither read nor downloaded.
+
+    \b
+    Example:
+      fucina inspect HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from fucina.llm.artifact import inspect_model
     from fucina.llm.sources import at_revision
 
     report = inspect_model(at_revision(model, revision))
-    if as_json:
-        print_lines([json.dumps(asdict(report))])
-        return
     rows = [(key, _shortened(repr(value))) for key, value in report.metadata.items()]
     rows += [(f"SHA-256 of {name}", digest) for name, digest in report.source_digests.items()]
     problem = [f"fucina cannot run it. {report.problem}"] if report.problem else []
     ending = [*_calibration_lines(report), _summary(report), *problem]
-    print_lines([*_tensor_lines(report), *columns(rows), "", *ending])
+    print_result(as_json, asdict(report), [*_tensor_lines(report), *columns(rows), "", *ending])
 
 
 def verify_command(
     artifact: Annotated[
-        str, typer.Argument(help="A .gguf file, here or on the hub.", show_default=False)
+        str,
+        typer.Argument(metavar="ARTIFACT", help="A .gguf file, here or on the hub."),
     ],
     revision: RevisionOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check a GGUF file's structure, and its tensors against their digests.
+    """Check a GGUF file's structure and its tensors' digests.
 
-    Example: fucina verify smol.gguf
+    \b
+    Example:
+      fucina verify smol.gguf
     """
     from fucina.llm.artifact import verify_artifact
     from fucina.llm.runtime.deployment import discard_damaged_deployments
@@ -114,8 +133,7 @@ def verify_command(
 
     result = verify_artifact(at_revision(artifact, revision))
     discard_damaged_deployments(result.path)
-    text = f"{result.path}: {result.summary}"
-    print_lines([json.dumps(asdict(result), default=str) if as_json else text])
+    print_result(as_json, asdict(result), [f"{result.path}: {result.summary}"])
 
 
 def _summary(report: "Report") -> str:

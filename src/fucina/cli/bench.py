@@ -16,7 +16,8 @@ from fucina.cli.options import (
     VariantOption,
 )
 from fucina.cli.output import columns
-from fucina.cli.recording import RecordOption, ShapeOption, publish, require_writable
+from fucina.cli.recording import RecordOption, publish, require_writable
+from fucina.cli.target_options import MixtureOption, ShapeOption
 from fucina.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,20 +26,27 @@ if TYPE_CHECKING:
 
 
 def bench_command(
-    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
-    shape: ShapeOption = None,
-    quant: Annotated[
+    model: Annotated[
         str | None,
-        typer.Option(
-            help="The format of a checkpoint, or of a shape, which can also be Q4_K_M.",
-            show_default="Q8_0",
-        ),
+        typer.Argument(metavar="MODEL", help=MODEL_HELP),
     ] = None,
-    prompt: Annotated[int, typer.Option(min=0, help="Tokens in the prompt test.")] = 512,
-    decode: Annotated[int, typer.Option(min=0, help="Tokens in the decoding test.")] = 128,
-    depth: Annotated[int, typer.Option(min=0, help="Tokens that precede the decoding.")] = 0,
-    batch: Annotated[int, typer.Option(min=1, max=128, help="Sequences decoded together.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    shape: ShapeOption = None,
+    quant: MixtureOption = None,
+    prompt: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Tokens in the prompt test.")
+    ] = 512,
+    decode: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Tokens in the decoding test.")
+    ] = 128,
+    depth: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Tokens that precede the decoding.")
+    ] = 0,
+    batch: Annotated[
+        int, typer.Option(min=1, max=128, metavar="N", help="Sequences decoded together.")
+    ] = 1,
+    repeats: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Runs to take the median of.")
+    ] = 3,
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the time of each kernel in the last step.")
     ] = False,
@@ -52,9 +60,14 @@ def bench_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure tokens a second, with sampling at temperature 0.8, top-k 40 and top-p 0.95.
+    """Measure the speed of prompts and of decoding.
 
-    Example: fucina bench --shape 8b --quant Q4_K_M --device cuda
+    Decoding includes sampling, at temperature 0.8, top-k 40 and top-p 0.95.
+
+    \b
+    Examples:
+      fucina bench HuggingFaceTB/SmolLM2-135M-Instruct
+      fucina bench --shape 1.7b --quant Q4_K_M --prompt 64 --decode 16
     """
     if (model is None) == (shape is None):
         raise InputError("Give either a model or --shape, as in `fucina bench --shape 1.7b`.")
@@ -66,19 +79,19 @@ def bench_command(
 
     if revision is not None and model is None:
         raise InputError("A shape has no revision. Leave out --revision.")
-    name = shape if model is None else str(at_revision(model, revision))
+    name = str(shape if model is None else at_revision(model, revision))
     offload = offload_for(device, gpu_memory, threads)
     work = Workload(prompt, decode, depth, batch, repeats, kv, deterministic, offload)
     require_writable(record)
     with open_device(device, threads, variant or ()) as opened:
         bench = bench_model if shape is None else bench_shape
-        made = bench(name or "", quant, opened, work)
+        made = bench(name, quant, opened, work)
     publish(made, record, as_json, _lines(made.results, profile))
 
 
 def _lines(report: "Report", profile: bool) -> list[str]:
     work = report.workload
-    lines = ["Deterministic"] * work.deterministic
+    lines = ["Deterministic"] if work.deterministic else []
     lines += [f"Split: {report.split}"] if report.split else []
     for name, speed in report.speeds.items():
         tokens = f"{speed.tokens_per_second:,.1f} tokens/s"

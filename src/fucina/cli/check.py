@@ -1,6 +1,5 @@
 """`fucina check`: every kernel and variant against its reference, on this device."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -14,24 +13,18 @@ from fucina.cli.options import (
     ThreadsOption,
     VariantOption,
 )
-from fucina.cli.output import columns, print_lines
-from fucina.cli.recording import (
-    CheckpointOption,
-    MixtureOption,
-    RecordOption,
-    ShapeOption,
-    TargetArgument,
-    publish,
-    require_writable,
-)
+from fucina.cli.output import columns, print_result
+from fucina.cli.recording import RecordOption, publish, require_writable
+from fucina.cli.target_options import CheckpointOption, MixtureOption, ShapeOption, TargetArgument
 from fucina.errors import InputError
 
 if TYPE_CHECKING:
-    from fucina.cli.targets import CheckPlan
     from fucina.device import Device
     from fucina.evidence.check import Result
     from fucina.evidence.variants import Choices
-    from fucina.evidence.workload import Job, Scope, Workload
+    from fucina.evidence.workload import Job, Scope
+
+_DETAIL_LINES = 12
 
 
 def check_command(
@@ -40,7 +33,10 @@ def check_command(
     shape: ShapeOption = None,
     quant: MixtureOption = None,
     checkpoint: CheckpointOption = None,
-    job: Annotated[str | None, typer.Option(help="Check only llm or splat.")] = None,
+    job: Annotated[
+        str | None,
+        typer.Option(metavar="llm|splat", help="Check only one job's kernels."),
+    ] = None,
     variant: VariantOption = None,
     listed: Annotated[
         bool, typer.Option("--list", help="List this device's variants, and check nothing.")
@@ -53,11 +49,15 @@ def check_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check every kernel and variant. With a model, also its own shapes and its logits.
+    """Check every kernel against its reference, on this machine.
 
-    The exit status is 1 if anything failed or could not run.
+    Given a model or a scene, it also checks them at its shapes, and a model's logits. The exit
+    status is 1 if anything failed or could not run.
 
-    Example: fucina check
+    \b
+    Examples:
+      fucina check
+      fucina check smol.gguf --record check.json
     """
     from fucina.cli.targets import CheckPlan, Target, choices_for, jobs
     from fucina.device import open_device
@@ -76,14 +76,14 @@ def check_command(
         if workload and job not in (None, workload.job.name):
             raise InputError(f"{source or shape} is not for the job {job}. Leave out --job.")
         if listed:
-            print_lines(_variant_lines([workload.job] if workload else wanted, opened, as_json))
+            _list_variants([workload.job] if workload else wanted, opened, as_json)
             return
         if workload:
             choices = {workload.job.name: choices_for(workload, variant)}
         else:
             choices = _share_out(variant or (), wanted, opened.backend)
         plan = CheckPlan(opened.backend, threads, choices, target, compile_only)
-        results, machine = run_checks(plan, workload), Machine.of(opened)
+        results, machine = plan.run(workload), Machine.of(opened)
 
     scope: Scope = "compiled only" if compile_only else "kernel"
     if any(result.scope == "whole model" for result in results):
@@ -94,16 +94,6 @@ def check_command(
     publish(made, record, as_json, _lines(results))
     if any(result.outcome in ("failed", "could not run") for result in results):
         raise typer.Exit(1)
-
-
-def run_checks(plan: "CheckPlan", workload: "Workload | None") -> "list[Result]":
-    from fucina.evidence.check import run_apart
-
-    results = run_apart(plan, plan.tasks(workload))
-    if all(result.kernels for result in results):  # Else the missing one may have crashed.
-        for choices in plan.choices.values():
-            choices.require_kernels({kernel for result in results for kernel in result.kernels})
-    return results
 
 
 def _share_out(flags: Sequence[str], wanted: "list[Job]", backend: str) -> "dict[str, Choices]":
@@ -123,7 +113,7 @@ def _share_out(flags: Sequence[str], wanted: "list[Job]", backend: str) -> "dict
     return choices
 
 
-def _variant_lines(wanted: "list[Job]", device: "Device", as_json: bool) -> list[str]:
+def _list_variants(wanted: "list[Job]", device: "Device", as_json: bool) -> None:
     from fucina.evidence import stored
 
     rows = [("job", "variant", "risk", "state", "summary")]
@@ -136,7 +126,7 @@ def _variant_lines(wanted: "list[Job]", device: "Device", as_json: bool) -> list
                 flag = f"{stage.name}={each.name}"
                 rows.append((job.name, flag, str(each.risk), state, each.summary))
     entries = [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
-    return [json.dumps({"variants": entries})] if as_json else columns(rows)
+    print_result(as_json, {"variants": entries}, columns(rows))
 
 
 def _lines(results: "list[Result]") -> list[str]:
@@ -145,7 +135,7 @@ def _lines(results: "list[Result]") -> list[str]:
         if result.detail:
             variants = "".join(f", {stage}={name}" for stage, name in result.variants.items())
             lines.append(f"{result.outcome.capitalize()}: {result.job}: {result.case}{variants}")
-            lines += [f"    {line}" for line in result.detail.splitlines()[:12]]
+            lines += [f"    {line}" for line in result.detail.splitlines()[:_DETAIL_LINES]]
     good = "compiled" if any(result.outcome == "compiled" for result in results) else "passed"
     outcomes = good, "failed", "could not run"
     rows: list[tuple[str, ...]] = [("job", "kernels", *outcomes)]

@@ -1,16 +1,16 @@
 """`fucina devices`: what this machine can run on, and what would mend the rest."""
 
-import json
-
 from fucina.cli.options import JsonOption, ThreadsOption
-from fucina.cli.output import columns, print_lines
+from fucina.cli.output import columns, print_result
 from fucina.errors import DeviceError, format_bytes
 
 
 def devices_command(threads: ThreadsOption = None, as_json: JsonOption = False) -> None:
-    """List each backend with its hardware and free memory, or with the reason it is unusable.
+    """List the devices, and how to mend those that cannot be used.
 
-    Example: fucina devices
+    \b
+    Example:
+      fucina devices
     """
     from fucina.device.selection import BACKENDS, open_device
 
@@ -29,4 +29,4 @@ def devices_command(threads: ThreadsOption = None, as_json: JsonOption = False) 
             rows.append((backend, f"{device.name}; {format_bytes(free)} free"))
             if device.standing:
                 rows.append(("", device.standing))
-    print_lines([json.dumps({"devices": entries})] if as_json else columns(rows))
+    print_result(as_json, {"devices": entries}, columns(rows))

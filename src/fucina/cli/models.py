@@ -1,32 +1,46 @@
 """`fucina models`: short names for models, and the disk that they take."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption
-from fucina.cli.output import columns, print_lines
+from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption, new_group
+from fucina.cli.output import columns, print_json, print_lines, print_result
 from fucina.errors import FucinaError, InputError, UnsupportedError, format_bytes
 from fucina.progress import log
+from fucina.storage import cache_dir
 
-app = typer.Typer(no_args_is_help=True, help="Give models short names, and manage the caches.")
+app = new_group()
 
-NameArgument = Annotated[str, typer.Argument(help="The model's short name.", show_default=False)]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A model's short name.")]
+
+
+@app.callback()
+def _models() -> None:
+    """Give models short names, and manage the caches.
+
+    \b
+    Example:
+      fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct
+    """
 
 
 @app.command("add")
 def add_command(
-    name: NameArgument,
+    name: Annotated[str, typer.Argument(metavar="NEW_NAME", help="The short name.")],
     model: ModelArgument,
     quant: QuantOption = None,
     revision: RevisionOption = None,
     replace: Annotated[bool, typer.Option("--replace", help="Reuse a name that is taken.")] = False,
 ) -> None:
-    """Register a name for a model, after checking that it can run. No weights are downloaded.
+    """Give a model a short name.
 
-    Example: fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct --quant Q4_0
+    It checks that the model can run, and downloads no weights.
+
+    \b
+    Example:
+      fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from fucina.llm.artifact import inspect_model, presets, preview_artifact
     from fucina.llm.sources import Gguf, at_revision, locate, registry
@@ -51,13 +65,15 @@ def add_command(
 def list_command(as_json: JsonOption = False) -> None:
     """List the registered models.
 
-    Example: fucina models list
+    \b
+    Example:
+      fucina models list
     """
     from fucina.llm.sources import registry
 
     models = [_summary(name) for name in registry.entries()]
     if as_json:
-        print_lines([json.dumps(models)])
+        print_json(models)
     elif models:
         rows = [
             (m["name"], m["source"], m["quant"] or "", format_bytes(m["cached_bytes"]))
@@ -72,7 +88,9 @@ def list_command(as_json: JsonOption = False) -> None:
 def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
     """Show what a name stands for, and its files in the caches.
 
-    Example: fucina models show smol
+    \b
+    Example:
+      fucina models show smol
     """
     from fucina.llm.artifact import inspect_model
     from fucina.llm.runtime.disk import files_of
@@ -85,7 +103,7 @@ def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
         model |= {"architecture": None, "parameters": None, "problem": str(error)}
     files = [str(path) for path in files_of(name)]
     if as_json:
-        print_lines([json.dumps(model | {"files": files})])
+        print_json(model | {"files": files})
         return
     model["cached"] = format_bytes(model.pop("cached_bytes"))
     rows = [(key, f"{v:,}" if isinstance(v, int) else v) for key, v in model.items() if v]
@@ -96,7 +114,9 @@ def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
 def remove_command(name: NameArgument) -> None:
     """Forget a name. No file is deleted.
 
-    Example: fucina models remove smol
+    \b
+    Example:
+      fucina models remove smol
     """
     from fucina.llm.sources import registry
 
@@ -106,20 +126,22 @@ def remove_command(name: NameArgument) -> None:
 
 @app.command("disk")
 def disk_command(as_json: JsonOption = False) -> None:
-    """Show how much each cache holds. The hub's downloads are in its own: see `hf cache ls`.
+    """Show how much each cache holds.
 
-    Example: fucina models disk
+    The hub's downloads are in a cache of its own: see `hf cache ls`.
+
+    \b
+    Example:
+      fucina models disk
     """
     from fucina.llm.runtime.disk import CACHES, cached_files, size_of
-    from fucina.storage import cache_dir
 
     sizes = {cache: size_of(cached_files(cache)) for cache in CACHES}
-    if as_json:
-        caches = {name: {"bytes": n, "folder": str(cache_dir(name))} for name, n in sizes.items()}
-        print_lines([json.dumps(caches)])
-        return
+    caches = {name: {"bytes": size, "folder": cache_dir(name)} for name, size in sizes.items()}
     rows = [(name, format_bytes(size), str(cache_dir(name))) for name, size in sizes.items()]
-    print_lines(columns([*rows, ("total", format_bytes(sum(sizes.values())), "")]))
+    print_result(
+        as_json, caches, columns([*rows, ("total", format_bytes(sum(sizes.values())), "")])
+    )
 
 
 @app.command("prune")
@@ -130,11 +152,13 @@ def prune_command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the files.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the cached files that no registered model or saved session uses.
+    """Delete the cached files that no name or session uses.
 
     They are made again when they are needed. Your own files and the hub's cache are never touched.
 
-    Example: fucina models prune --dry-run
+    \b
+    Example:
+      fucina models prune --dry-run
     """
     from fucina.llm.runtime.disk import prunable, prune, size_of
 
@@ -143,7 +167,7 @@ def prune_command(
     if not dry_run:
         prune(paths)
     if as_json:
-        print_lines([json.dumps({"bytes": size, "files": names, "deleted": not dry_run})])
+        print_json({"bytes": size, "files": names, "deleted": not dry_run})
     elif dry_run:
         print_lines([*names, f"Would free {format_bytes(size)}."])
     else:

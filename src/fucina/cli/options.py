@@ -1,34 +1,42 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share.
+
+A metavar also tells `completion/offers.py` what to offer for a value.
+"""
 
 from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A hub id (owner/name[:Q4_K_M]), a checkpoint folder or a .gguf file."
+MODEL_HELP = "A hub id (owner/name[:Q4_K_M]), a checkpoint folder, a .gguf file or a short name."
 
-ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 RevisionOption = Annotated[
-    str | None, typer.Option(help="A hub model's branch, tag or commit.", show_default="main")
+    str | None,
+    typer.Option(metavar="REF", help="A hub model's branch, tag or commit.", show_default="main"),
 ]
-DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda, webgpu or metal.")]
+DeviceOption = Annotated[
+    str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda, webgpu or metal.")
+]
 ThreadsOption = Annotated[
-    int | None, typer.Option(help="CPU threads.", show_default="the usable cores")
+    int | None, typer.Option(metavar="N", help="CPU threads.", show_default="the usable cores")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 QuantOption = Annotated[
     str | None,
     typer.Option(
-        help="One of llama.cpp's presets to compile a checkpoint to, such as F16 or Q4_K_M.",
+        metavar="PRESET",
+        help="What a checkpoint is compiled to, by llama.cpp's name, such as F16 or Q4_K_M.",
         show_default="Q8_0",
     ),
 ]
-KvOption = Annotated[str, typer.Option(help="The type of keys and values: f16, f32 or q8_0.")]
+KvOption = Annotated[str, typer.Option(metavar="f16|f32|q8_0", help="The type of the KV cache.")]
 VariantOption = Annotated[
     list[str] | None,
     typer.Option(
         "--variant",
         metavar="STAGE=NAME|FILE",
-        help="A stage's variant, or your edit of its kernel. `fucina check --list` names them.",
+        help="A stage's variant, or your edit of its kernel. `fucina check --list` names them. "
+        "May be repeated.",
     ),
 ]
 GpuMemoryOption = Annotated[
@@ -36,7 +44,6 @@ GpuMemoryOption = Annotated[
     typer.Option(
         metavar="SIZE",
         help="The most GPU memory to use, such as 8G. What does not fit runs on the CPU.",
-        show_default=False,
     ),
 ]
 DeterministicOption = Annotated[
@@ -45,3 +52,15 @@ DeterministicOption = Annotated[
         "--deterministic", help="On a GPU, give the same logits for any batch and chunking."
     ),
 ]
+
+
+def new_group() -> typer.Typer:
+    """Return a group of commands whose help loads neither rich nor pydantic, and so is quick."""
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        # typer has pydantic validate a group's --help when it is absent, unless it has a default.
+        context_settings={"help_option_names": ["-h", "--help"], "default_map": {"help": False}},
+    )

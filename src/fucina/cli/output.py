@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 import typer
 
@@ -19,8 +20,21 @@ def print_lines(lines: Iterable[str]) -> None:
         typer.echo(printable(line).replace("\n", r"\n"))
 
 
-def print_result(as_json: bool, fields: Mapping[str, object], summary: str) -> None:
-    print_lines([json.dumps(fields, default=str) if as_json else summary])
+def print_json(value: object) -> None:
+    """Print one line of ASCII. Paths become strings."""
+    typer.echo(json.dumps(value, default=str))
+
+
+def print_result(as_json: bool, value: object, lines: Iterable[str]) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        print_lines(lines)
+
+
+def print_piece(text: str) -> None:
+    """Print part of a reply at once. A pipe gets it exactly as the model wrote it."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

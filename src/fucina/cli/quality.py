@@ -1,6 +1,5 @@
 """The command that measures a model's quality."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated
@@ -16,7 +15,7 @@ from fucina.cli.options import (
     RevisionOption,
     ThreadsOption,
 )
-from fucina.cli.output import columns, print_lines
+from fucina.cli.output import columns, print_json, print_lines
 
 _JSON_VERSION = 1
 _FIGURES = {
@@ -36,10 +35,11 @@ def eval_command(
         typer.Option(metavar="MODEL", help="The model to compare with, such as the unquantised."),
     ] = None,
     chunks: Annotated[
-        int | None, typer.Option(help="Score only the first chunks.", show_default="all")
+        int | None,
+        typer.Option(metavar="N", help="Score only the first chunks.", show_default="all"),
     ] = None,
     context: Annotated[
-        int | None, typer.Option(help="The tokens in a chunk.", show_default="512")
+        int | None, typer.Option(metavar="N", help="The tokens in a chunk.", show_default="512")
     ] = None,
     revision: RevisionOption = None,
     quant: QuantOption = None,
@@ -48,9 +48,14 @@ def eval_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure perplexity as llama.cpp does, and the KL divergence from a reference.
+    """Measure perplexity, and the KL divergence from a reference.
 
-    Example: fucina eval smol.gguf --text wiki.txt --reference HuggingFaceTB/SmolLM2-135M-Instruct
+    The text is scored as llama.cpp scores it: in chunks, and the second half of each.
+
+    \b
+    Example:
+      fucina eval smol.gguf --text book.txt --chunks 4 \\
+        --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from fucina.device import open_device
     from fucina.llm.quality.evaluate import Protocol, evaluate
@@ -65,7 +70,7 @@ def eval_command(
     if as_json:
         scope = {name: value for name, value in asdict(result).items() if name != "figures"}
         names = {"version": _JSON_VERSION, "model": model, "reference": reference, "text": text}
-        print_lines([json.dumps(names | scope | figures)])
+        print_json(names | scope | figures)
         return
     scope_line = f"{result.tokens:,} tokens scored, in {result.chunks:,} × {result.context:,}"
     print_lines([*figure_lines(figures), f"{scope_line}; ± is one standard error."])

@@ -1,4 +1,4 @@
-"""The options and the output that the commands which write records share."""
+"""Printing and saving the records of `check`, `profile`, `ab`, `audit` and `bench`."""
 
 import os
 from collections.abc import Iterable
@@ -10,44 +10,14 @@ import typer
 from fucina.cli.output import print_lines
 from fucina.errors import InputError
 from fucina.progress import log
+from fucina.storage import atomic_write
 
 if TYPE_CHECKING:
     from fucina.evidence.records import Record
 
-TargetArgument = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[MODEL_OR_SCENE]", help="A model, or the folder of a scene.", show_default=False
-    ),
+RecordOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the JSON record to this file.")
 ]
-ShapeOption = Annotated[
-    str | None, typer.Option(help="In place of a model, random weights: 1.7b, 8b or 30b-a3b.")
-]
-MixtureOption = Annotated[
-    str | None, typer.Option(help="The format of a checkpoint or a shape.", show_default="Q8_0")
-]
-PromptOption = Annotated[
-    int | None, typer.Option(min=1, help="A model's prompt, in tokens.", show_default="128")
-]
-DecodeOption = Annotated[
-    int | None, typer.Option(min=0, help="Steps of decoding after it.", show_default="16")
-]
-DepthOption = Annotated[
-    int | None, typer.Option(min=0, help="Cached tokens before it.", show_default="0")
-]
-BatchOption = Annotated[
-    int | None, typer.Option(min=1, max=128, help="Sequences side by side.", show_default="1")
-]
-CheckpointOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--from", help="The stage of a scene's training: a run's folder, checkpoint or .ply."
-    ),
-]
-ResolutionOption = Annotated[
-    int | None, typer.Option(min=1, help="Shrink a scene's photographs to this longer side.")
-]
-RecordOption = Annotated[Path | None, typer.Option(help="Also write the JSON record to this file.")]
 
 
 def require_writable(*paths: Path | None) -> None:
@@ -66,8 +36,6 @@ def require_writable(*paths: Path | None) -> None:
 
 
 def save(path: Path | None, text: str) -> None:
-    from fucina.storage import atomic_write
-
     if path is not None:
         with atomic_write(path) as file:
             file.write(text.encode(errors="backslashreplace"))
@@ -81,6 +49,7 @@ def publish(record: "Record", path: Path | None, as_json: bool, lines: Iterable[
     else:
         print_lines([*record.heading(), *lines])
     save(path, record.to_json() + "\n")
-    if found := record.contention:
-        for note in found.notes:
-            log.warning("%s%s", note, " The record is marked contended." * found.contended)
+    if contention := record.contention:
+        mark = " The record is marked contended." if contention.contended else ""
+        for note in contention.notes:
+            log.warning("%s%s", note, mark)

@@ -7,31 +7,57 @@ import typer
 if TYPE_CHECKING:
     from fucina.llm.runtime.generation import Generation
 
-SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
+SystemOption = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 MaxTokensOption = Annotated[
-    int | None, typer.Option(help="The longest reply.", show_default="the rest of the context")
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="The most tokens in a reply.",
+        show_default="the rest of the context",
+    ),
 ]
-TemperatureOption = Annotated[float | None, typer.Option(help="0 takes the likeliest token.")]
-TopKOption = Annotated[int | None, typer.Option(help="Keep this many tokens; 0 keeps all.")]
-TopPOption = Annotated[float | None, typer.Option(help="Keep this much probability.")]
+TemperatureOption = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Higher is more random; 0 takes the likeliest token."),
+]
+TopKOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Draw from the N likeliest tokens; 0 is all.")
+]
+TopPOption = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Draw from the likeliest tokens that hold this probability."),
+]
 MinPOption = Annotated[
-    float | None, typer.Option(help="Drop tokens under this share of the likeliest's chance.")
+    float | None,
+    typer.Option(metavar="X", help="Drop tokens under this share of the likeliest's chance."),
 ]
 RepetitionPenaltyOption = Annotated[
-    float | None, typer.Option(help="Weaken the tokens seen so far; 1 is off.")
+    float | None, typer.Option(metavar="X", help="Weaken the tokens seen so far; 1 is off.")
 ]
 PresencePenaltyOption = Annotated[
-    float | None, typer.Option(help="Subtract this from each token in the reply.")
+    float | None,
+    typer.Option(metavar="X", help="Lower the logit of each token in the reply by this."),
 ]
 FrequencyPenaltyOption = Annotated[
-    float | None, typer.Option(help="Subtract this for each time a token is in the reply.")
+    float | None,
+    typer.Option(
+        metavar="X", help="Lower a token's logit by this for each time it is in the reply."
+    ),
 ]
-SeedOption = Annotated[int | None, typer.Option(help="Make the sampling repeatable.")]
+SeedOption = Annotated[int | None, typer.Option(metavar="N", help="Make the sampling repeatable.")]
 ContextOption = Annotated[
-    int | None, typer.Option(help="The most tokens.", show_default="the most that fit")
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="The most tokens, prompt and reply together.",
+        show_default="the most that fit",
+    ),
 ]
 DraftOption = Annotated[
-    str | None, typer.Option(help="A smaller model that guesses tokens, for speed.")
+    str | None,
+    typer.Option(metavar="MODEL", help="A smaller model that guesses tokens, for speed."),
 ]
 LookupOption = Annotated[
     bool, typer.Option("--lookup", help="Guess tokens from the text so far, for speed.")

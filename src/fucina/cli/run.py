@@ -23,7 +23,7 @@ from fucina.cli.options import (
     ThreadsOption,
     VariantOption,
 )
-from fucina.cli.output import printable
+from fucina.cli.output import print_json, print_piece
 from fucina.errors import InputError
 from fucina.progress import log
 
@@ -49,14 +49,17 @@ def _collecting_rarely() -> Iterator[None]:
 @_collecting_rarely()
 def run_command(
     model: ModelArgument,
-    prompt: Annotated[str, typer.Argument(help="The text, or - to read it from standard input.")],
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="The text, or - to read it from standard input.")
+    ],
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
     ] = False,
     system: replies.SystemOption = None,
     max_tokens: replies.MaxTokensOption = None,
     stop: Annotated[
-        list[str] | None, typer.Option(help="End the reply before this text. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="End the reply before this text. May be repeated."),
     ] = None,
     temperature: replies.TemperatureOption = None,
     top_k: replies.TopKOption = None,
@@ -79,9 +82,14 @@ def run_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Answer one prompt. Sampling options default to the model's own, or else to greedy.
+    """Answer one prompt.
 
-    Example: fucina run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+    Sampling options default to the model's own, or else to greedy.
+
+    \b
+    Examples:
+      fucina run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+      fucina run smol.gguf "Once upon a time" --raw --max-tokens 50
     """
     from fucina.llm.runtime.loading import LoadSettings, open_runtime
     from fucina.llm.runtime.model import Model
@@ -116,9 +124,12 @@ def run_command(
         )
         for piece in stream:
             if not as_json:
-                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                print_piece(piece)
     assert stream.result is not None
-    print(json.dumps(asdict(stream.result)) if as_json else "", flush=True)
+    if as_json:
+        print_json(asdict(stream.result))
+    else:
+        print_piece("\n")
     _report(stream.result, loaded.context)
 
 

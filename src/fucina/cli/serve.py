@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from fucina.cli import replies
 from fucina.cli.options import (
     DeterministicOption,
     DeviceOption,
@@ -23,78 +24,91 @@ if TYPE_CHECKING:
     from fucina.llm.server.guards import Access
     from fucina.llm.server.plan import Plan
 
-_DEFAULT = "Where a request sets none."
-
 
 def serve_command(
     models: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Registered names, hub ids, checkpoint folders or .gguf files.",
+            metavar="MODEL",
+            help="Hub ids, checkpoint folders, .gguf files or short names.",
             show_default="all registered",
         ),
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port; 0 takes a free one.")
+    ] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="FUCINA_API_KEY", help="The key that clients must send.")
+        str | None,
+        typer.Option(
+            envvar="FUCINA_API_KEY", metavar="KEY", help="The key that clients must send."
+        ),
     ] = None,
     no_api_key: Annotated[
         bool, typer.Option("--no-api-key", help="Let other machines in without a key.")
     ] = False,
     allow_host: Annotated[
-        list[str] | None, typer.Option(help="A name that clients reach it by. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="HOSTNAME", help="A name that clients reach it by. May be repeated."),
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(help="A web origin that may call it. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="URL", help="A web origin that may call it. May be repeated."),
     ] = None,
     memory: Annotated[
         str | None,
-        typer.Option(help="The budget of all models, such as 8G.", show_default="what is free"),
+        typer.Option(
+            metavar="SIZE",
+            help="The budget of all models, such as 8G.",
+            show_default="what is free",
+        ),
     ] = None,
     unload_after: Annotated[
-        float | None, typer.Option(min=0, help="Free a model that is idle for so many seconds.")
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Free a model that is idle for so long."),
     ] = None,
     queue: Annotated[
-        int, typer.Option(min=0, help="How many replies may wait for a model; more get 429.")
+        int,
+        typer.Option(
+            min=0, metavar="N", help="How many replies may wait for a model; more get 429."
+        ),
     ] = 256,
     replicas: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="Run so many engines behind this address, on Ray."),
+        typer.Option(
+            min=1, max=1024, metavar="N", help="Run so many engines behind this address, on Ray."
+        ),
     ] = None,
     ray: Annotated[
         str | None,
         typer.Option(
-            metavar="ADDRESS",
+            metavar="CLUSTER",
             help="The Ray cluster for the replicas: HOST:PORT, auto or local.",
             show_default="local",
         ),
     ] = None,
     chat_template: Annotated[
-        Path | None, typer.Option(help="A Jinja file that replaces the model's template.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A Jinja file that replaces the model's template."),
     ] = None,
     chat_template_kwargs: Annotated[
-        str, typer.Option(help="A JSON object of variables for the template.")
+        str, typer.Option(metavar="JSON", help="A JSON object of variables for the template.")
     ] = "{}",
-    max_tokens: Annotated[int | None, typer.Option(min=0, help=_DEFAULT)] = None,
-    temperature: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    top_k: Annotated[int | None, typer.Option(help=_DEFAULT)] = None,
-    top_p: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    min_p: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    presence_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    frequency_penalty: Annotated[float | None, typer.Option(help=_DEFAULT)] = None,
-    draft: Annotated[
-        str | None, typer.Option(help="A smaller model that guesses tokens for checking.")
-    ] = None,
-    lookup: Annotated[
-        bool, typer.Option("--lookup", help="Guess tokens from the text so far.")
-    ] = False,
+    max_tokens: replies.MaxTokensOption = None,
+    temperature: replies.TemperatureOption = None,
+    top_k: replies.TopKOption = None,
+    top_p: replies.TopPOption = None,
+    min_p: replies.MinPOption = None,
+    repetition_penalty: replies.RepetitionPenaltyOption = None,
+    presence_penalty: replies.PresencePenaltyOption = None,
+    frequency_penalty: replies.FrequencyPenaltyOption = None,
     quant: QuantOption = None,
     kv: KvOption = "f16",
-    context: Annotated[
-        int | None, typer.Option(min=1, help="The most tokens.", show_default="the most that fit")
-    ] = None,
+    context: replies.ContextOption = None,
+    draft: replies.DraftOption = None,
+    lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
     device: DeviceOption = "auto",
     gpu_memory: GpuMemoryOption = None,
@@ -102,7 +116,11 @@ def serve_command(
 ) -> None:
     """Serve models to clients of OpenAI's and Anthropic's APIs.
 
-    Example: fucina serve HuggingFaceTB/SmolLM2-135M-Instruct
+    --max-tokens and the sampling options hold where a request sets none.
+
+    \b
+    Example:
+      fucina serve HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from fucina.llm.runtime.loading import LoadSettings
     from fucina.llm.server.app import Server, listen
@@ -123,7 +141,14 @@ def serve_command(
         frequency_penalty=frequency_penalty,
     )
     settings = LoadSettings(
-        *(device, quant, kv, threads, context, deterministic, draft, lookup),
+        device=device,
+        quant=quant,
+        kv=kv,
+        threads=threads,
+        context=context,
+        deterministic=deterministic,
+        draft=draft,
+        lookup=lookup,
         gpu_memory=gpu_memory,
         chat_template=None if chat_template is None else read_template(chat_template),
         memory=None if memory is None else parse_size(memory, "--memory"),

@@ -5,24 +5,38 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fucina.cli.options import JsonOption
-from fucina.cli.output import columns, print_lines, printable
+from fucina.cli.options import JsonOption, new_group
+from fucina.cli.output import columns, print_json, print_lines, printable
 from fucina.errors import ConflictError, FucinaError, InputError
 from fucina.progress import log
 
 if TYPE_CHECKING:
     from fucina.llm.runtime.sessions.files import Saved
 
-app = typer.Typer(no_args_is_help=True, help="List, show, fork, rewind and remove saved sessions.")
+app = new_group()
 
-NameArgument = Annotated[str, typer.Argument(help="A saved session.", show_default=False)]
+NameArgument = Annotated[str, typer.Argument(metavar="SESSION", help="A saved session.")]
+
+
+@app.callback()
+def _sessions() -> None:
+    """List, show, fork, rewind and remove saved sessions.
+
+    `fucina chat MODEL --session NAME` starts one.
+
+    \b
+    Example:
+      fucina sessions list
+    """
 
 
 @app.command("list")
 def list_command(as_json: JsonOption = False) -> None:
     """List the saved sessions.
 
-    Example: fucina sessions list
+    \b
+    Example:
+      fucina sessions list
     """
     from fucina.llm.runtime.sessions import files
 
@@ -33,7 +47,7 @@ def list_command(as_json: JsonOption = False) -> None:
         except FucinaError as error:
             log.warning("%s", error)
     if as_json:
-        print_lines([json.dumps(rows)])
+        print_json(rows)
     elif rows:
         heading = ("Name", "Model", "Turns", "Tokens", "Saved")
         print_lines(columns([heading, *([str(value) for value in row.values()] for row in rows)]))
@@ -45,25 +59,32 @@ def list_command(as_json: JsonOption = False) -> None:
 def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
     """Print a session's messages.
 
-    Example: fucina sessions show notes
+    \b
+    Example:
+      fucina sessions show notes
     """
     saved = _saved(name)
     messages = saved.conversation.all_messages()
     if as_json:
-        print_lines([json.dumps(_summary(name, saved) | {"messages": messages})])
+        print_json(_summary(name, saved) | {"messages": messages})
         return
     for message in messages:
-        text = message.get("content") or json.dumps(message.get("tool_calls", ""))
+        calls = message.get("tool_calls")
+        parts = [message.get("content"), json.dumps(calls, ensure_ascii=False) if calls else None]
+        text = "\n".join(str(part) for part in parts if part)
         typer.echo(printable(f"{message.get('role')}: {text}\n"))
 
 
 @app.command("fork")
 def fork_command(
-    name: NameArgument, new_name: Annotated[str, typer.Argument(help="The copy's name.")]
+    name: NameArgument,
+    new_name: Annotated[str, typer.Argument(metavar="NEW_NAME", help="The copy's name.")],
 ) -> None:
     """Copy a session under a new name.
 
-    Example: fucina sessions fork notes idea
+    \b
+    Example:
+      fucina sessions fork notes idea
     """
     from fucina.llm.runtime.sessions import files
 
@@ -76,11 +97,14 @@ def fork_command(
 
 @app.command("rewind")
 def rewind_command(
-    name: NameArgument, turns: Annotated[int, typer.Option(help="How many turns to undo.")] = 1
+    name: NameArgument,
+    turns: Annotated[int, typer.Option(metavar="N", help="How many turns to undo.")] = 1,
 ) -> None:
     """Undo a session's last turns.
 
-    Example: fucina sessions rewind notes --turns 2
+    \b
+    Example:
+      fucina sessions rewind notes --turns 1
     """
     from fucina.llm.runtime.sessions import files
 
@@ -92,7 +116,9 @@ def rewind_command(
 def remove_command(name: NameArgument) -> None:
     """Delete a session.
 
-    Example: fucina sessions remove notes
+    \b
+    Example:
+      fucina sessions remove notes
     """
     from fucina.llm.runtime.sessions import files
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fucina.device import Device, open_device
 from fucina.errors import InputError
-from fucina.evidence import limits, stored
-from fucina.evidence.check import Task
+from fucina.evidence import check, limits, stored
+from fucina.evidence.check import Result, Task
 from fucina.evidence.compile_only import CompileOnly
 from fucina.evidence.variants import Choices
 from fucina.evidence.workload import Job, Workload
@@ -90,6 +90,15 @@ class CheckPlan:
     def __call__(self) -> tuple[Device, list[Task]]:
         device = CompileOnly() if self.compile_only else open_device(self.backend, self.threads)
         return device, self.tasks(self.target.open(device) if self.target.given else None)
+
+    def run(self, workload: Workload | None) -> list[Result]:
+        """Run the tasks in another process, which a kernel may crash."""
+        results = check.run_apart(self, self.tasks(workload))
+        if all(result.kernels for result in results):  # Else the missing one may have crashed.
+            ran = {kernel for result in results for kernel in result.kernels}
+            for choices in self.choices.values():
+                choices.require_kernels(ran)
+        return results
 
     def tasks(self, workload: Workload | None) -> list[Task]:
         tasks = []

@@ -15,20 +15,17 @@ from fucina.cli.options import (
     VariantOption,
 )
 from fucina.cli.output import columns
-from fucina.cli.recording import (
+from fucina.cli.recording import RecordOption, publish, require_writable, save
+from fucina.cli.target_options import (
     BatchOption,
     CheckpointOption,
     DecodeOption,
     DepthOption,
     MixtureOption,
     PromptOption,
-    RecordOption,
     ResolutionOption,
     ShapeOption,
     TargetArgument,
-    publish,
-    require_writable,
-    save,
 )
 from fucina.errors import InputError
 from fucina.progress import log
@@ -47,14 +44,18 @@ def _positive(seconds: float) -> float:
     return seconds
 
 
-SecondsOption = Annotated[float, typer.Option(help="How long to measure.", callback=_positive)]
+SecondsOption = Annotated[
+    float, typer.Option(metavar="X", help="How long to measure.", callback=_positive)
+]
 
 
 def profile_command(
     source: TargetArgument = None,
     variant: VariantOption = None,
     seconds: SecondsOption = 5,
-    trace: Annotated[Path | None, typer.Option(help="Write a trace for ui.perfetto.dev.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
+    ] = None,
     revision: RevisionOption = None,
     shape: ShapeOption = None,
     quant: MixtureOption = None,
@@ -69,9 +70,11 @@ def profile_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show each kernel's share of a real run's time, and what bounds it.
+    """Show where a run's time goes, and what bounds each kernel.
 
-    Example: fucina profile HuggingFaceTB/SmolLM2-135M-Instruct --trace trace.json
+    \b
+    Example:
+      fucina profile HuggingFaceTB/SmolLM2-135M-Instruct --trace trace.json
     """
     from fucina.cli.targets import Target, choices_for
     from fucina.device import open_device
@@ -117,11 +120,16 @@ def ab_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare B, which has each --variant, with A, which has not: its time and its quality.
+    """Compare a variant's time and quality with the default's.
 
-    With no --variant, A meets itself, which shows this machine's noise.
+    B has each --variant, and A has not. With no --variant, A meets itself, which shows this
+    machine's noise.
 
-    Example: fucina ab lego --from runs/lego --variant adam=per-tensor
+    \b
+    Examples:
+      fucina ab HuggingFaceTB/SmolLM2-135M-Instruct --variant kv=q8_0
+      fucina ab fucina-demo/demo-scene --from fucina-demo \\
+        --variant adam=per-tensor
     """
     from fucina.cli.targets import Target, choices_for
     from fucina.device import open_device
@@ -147,11 +155,16 @@ def ab_command(
 def audit_command(
     source: TargetArgument = None,
     variant: VariantOption = None,
-    budget: Annotated[float, typer.Option(help="Seconds in all.", callback=_positive)] = 120,
+    budget: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="The time for the whole audit.", callback=_positive),
+    ] = 120,
     from_slowest: Annotated[
         bool, typer.Option("--from-slowest", help="Start from each stage's plainest variant.")
     ] = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML page with charts.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML page with charts.")
+    ] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Store the accepted variants for this device.")
     ] = False,
@@ -172,9 +185,13 @@ def audit_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Predict and measure what each unused variant would gain, starting from --variant.
+    """Find the variants that are fastest on this machine.
 
-    Example: fucina audit lego --from runs/lego --report audit.html --apply
+    Starting from --variant, it predicts and measures what each unused variant would gain.
+
+    \b
+    Example:
+      fucina audit HuggingFaceTB/SmolLM2-135M-Instruct --report audit.html
     """
     began = time.perf_counter()
     from fucina.cli.targets import Target, choices_for
@@ -199,9 +216,9 @@ def audit_command(
         if workload is None:
             return
         start = choices_for(workload, ())
-        start = (start.plainest() if from_slowest else start).with_flags(
-            variant or (), opened.backend
-        )
+        if from_slowest:
+            start = start.plainest()
+        start = start.with_flags(variant or (), opened.backend)
         _ = workload.subject  # Its digests are within the budget too.
         with contention.watch(opened) as others:
             limits = measure_limits(opened)
@@ -222,18 +239,18 @@ def _check_edits(
     workload: "Workload", b: "Choices", target: "Target", threads: int | None
 ) -> "Gate":
     """An edited kernel is timed only after it has passed, since a wrong one could crash."""
-    from fucina.cli.check import run_checks
     from fucina.cli.targets import CheckPlan
     from fucina.evidence.gates import Gate
 
     choices = {workload.job.name: b}
     plan = CheckPlan(workload.device.backend, threads, choices, target, kernels_only=True)
-    results = run_checks(plan, workload)
-    for outcome in ("failed", "could not run"):
-        if found := next((result for result in results if result.outcome == outcome), None):
-            if outcome != "failed":
-                raise InputError(f"The check of {found.case} could not run. {found.detail}")
-            return Gate("the references", "failed", f"{found.case}: {found.detail}")
+    results = plan.run(workload)
+    for result in results:
+        if result.outcome == "failed":
+            return Gate("the references", "failed", f"{result.case}: {result.detail}")
+    for result in results:
+        if result.outcome == "could not run":
+            raise InputError(f"The check of {result.case} could not run. {result.detail}")
     count = sum(not set(result.kernels).isdisjoint(b.edits) for result in results)
     return Gate("the references", "passed", f"{count} cases ran the edited kernel")
 
@@ -241,6 +258,6 @@ def _check_edits(
 def _lines(sections: "list[Section]") -> list[str]:
     lines = []
     for section in sections:
-        lines += ["", *[section.title] * bool(section.title), *columns(section.rows)]
-        lines += section.notes
+        title = [section.title] if section.title else []
+        lines += ["", *title, *columns(section.rows), *section.notes]
     return lines

@@ -1,5 +1,6 @@
 """`fucina chat`: a conversation in the terminal."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -14,13 +15,19 @@ from fucina.cli.options import (
     QuantOption,
     RevisionOption,
     ThreadsOption,
+    VariantOption,
 )
 
 
 def chat_command(
     model: ModelArgument,
     session: Annotated[
-        str | None, typer.Option(help="Continue or start this session, and save it at each turn.")
+        str | None,
+        typer.Option(
+            "--session",
+            metavar="SESSION",
+            help="Continue or start this session, and save it at each turn.",
+        ),
     ] = None,
     system: replies.SystemOption = None,
     max_tokens: replies.MaxTokensOption = None,
@@ -39,16 +46,19 @@ def chat_command(
     draft: replies.DraftOption = None,
     lookup: replies.LookupOption = False,
     deterministic: DeterministicOption = False,
+    variant: VariantOption = None,
     device: DeviceOption = "auto",
     gpu_memory: GpuMemoryOption = None,
     threads: ThreadsOption = None,
 ) -> None:
-    """Talk with a model. Type /help there for its commands.
+    """Talk with a model.
 
-    Example: fucina chat HuggingFaceTB/SmolLM2-135M-Instruct --session notes
+    Type /help there for its commands. From a pipe, each line is a turn.
+
+    \b
+    Example:
+      fucina chat HuggingFaceTB/SmolLM2-135M-Instruct --session notes
     """
-    from contextlib import closing
-
     from fucina.cli.chat.dialogue import Dialogue, require_template
     from fucina.cli.chat.terminal import open_terminal
     from fucina.llm.runtime.loading import LoadSettings, open_runtime
@@ -78,7 +88,9 @@ def chat_command(
         gpu_memory=gpu_memory,
         draft=draft,
         lookup=lookup,
+        variants=tuple(variant or ()),
     )
-    require_template(source := at_revision(model, revision))
+    source = at_revision(model, revision)
+    require_template(source)
     with closing(open_runtime(source, settings)) as runtime:
         Dialogue(runtime, name, open_terminal()).run(system, options)

@@ -12,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from rich.console import Console
 
 from fucina.cli.chat.markdown import MarkdownView
-from fucina.cli.output import printable
+from fucina.cli.output import print_piece, printable
 from fucina.errors import FucinaError
 from fucina.llm.runtime.sessions.files import make_private
 from fucina.llm.text.channels import Event, Text
@@ -88,11 +88,10 @@ class Piped:
     @contextmanager
     def reply(self) -> Iterator[Show]:
         def show(events: Sequence[Event]) -> None:
-            text = "".join(event.text for event in events if isinstance(event, Text))
-            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+            print_piece("".join(event.text for event in events if isinstance(event, Text)))
 
         yield show
-        print(flush=True)
+        print_piece("\n")
 
     def tell(self, text: str) -> None:
         print(printable(text), file=sys.stderr)

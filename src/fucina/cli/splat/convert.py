@@ -15,7 +15,10 @@ from fucina.progress import log
 def convert_command(
     splats: SplatsArgument,
     output: Annotated[
-        Path, typer.Argument(help="Ends in .ply, .compressed.ply, .splat, .spz or .sog.")
+        Path,
+        typer.Argument(
+            metavar="OUTPUT", help="Ends in .ply, .compressed.ply, .splat, .spz or .sog."
+        ),
     ],
     upright: UprightOption = False,
     up: UpOption = None,
@@ -24,7 +27,9 @@ def convert_command(
 ) -> None:
     """Write splats in the format that OUTPUT's name ends in.
 
-    Example: fucina splat convert out/splats.ply scene.sog --upright
+    \b
+    Example:
+      fucina splat convert fucina-demo/splats.ply scene.sog --upright
     """
     from fucina.splat import formats
     from fucina.splat.bearings import Bearings
@@ -41,4 +46,4 @@ def convert_command(
     count = formats.save(output, read, bearings)
     size = output.stat().st_size
     fields = {"path": output, "splats": count, "bytes": size}
-    print_result(as_json, fields, f"{output}: {count:,} splats, {format_bytes(size)}")
+    print_result(as_json, fields, [f"{output}: {count:,} splats, {format_bytes(size)}"])

@@ -13,21 +13,23 @@ from fucina.cli.splat.options import OutputOption, OverwriteOption
 
 def demo_command(
     output: OutputOption = Path("fucina-demo"),
-    steps: Annotated[int, typer.Option(help="How long to train.")] = 1200,
+    steps: Annotated[int, typer.Option(metavar="N", help="How long to train.")] = 1200,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Ray-trace a small scene, train on it, and save a picture of truth beside result.
+    """Train on a small generated scene, with nothing to download.
 
-    Example: fucina splat demo
+    It ray-traces the scene, trains on it, and saves a picture of truth beside result.
+
+    \b
+    Example:
+      fucina splat demo
     """
     from fucina.splat.demo import run_demo
 
     picture, scores = run_demo(output, steps, overwrite, device, threads)
-    print_result(
-        as_json,
-        asdict(scores) | {"picture": picture},
-        f"{picture}: truth on the left, splats on the right; {scores.psnr:.1f} dB on unseen views",
-    )
+    quality = f"{scores.psnr:.1f} dB on unseen views"
+    summary = f"{picture}: truth on the left, splats on the right; {quality}"
+    print_result(as_json, asdict(scores) | {"picture": picture}, [summary])

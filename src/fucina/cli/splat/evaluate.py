@@ -1,13 +1,12 @@
 """`fucina splat eval`: score splats against a scene's photographs."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from fucina.cli.options import DeviceOption, ThreadsOption
-from fucina.cli.output import print_lines
+from fucina.cli.output import print_json
 from fucina.cli.splat.options import (
     AntialiasOption,
     BackgroundOption,
@@ -28,11 +27,15 @@ def eval_command(
     antialias: AntialiasOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The same as without it.")] = True,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, as it does in any case.")
+    ] = False,
 ) -> None:
     """Print the mean PSNR and SSIM over a scene's views, as JSON.
 
-    Example: fucina splat eval out/splats.ply lego --split val --background black
+    \b
+    Example:
+      fucina splat eval fucina-demo/splats.ply fucina-demo/demo-scene
     """
     from fucina.device import open_device
     from fucina.splat.evaluation import evaluate
@@ -50,4 +53,4 @@ def eval_command(
         "%s/%s, %d views: PSNR %.2f dB, SSIM %.4f",
         *(split, background, scores.views, scores.psnr, scores.ssim),
     )
-    print_lines([json.dumps(asdict(scores) | {"split": split, "background": background})])
+    print_json(asdict(scores) | {"split": split, "background": background})

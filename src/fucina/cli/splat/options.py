@@ -6,21 +6,31 @@ from typing import Annotated
 import typer
 
 SceneArgument = Annotated[
-    Path, typer.Argument(help="A folder or .zip with transforms*.json, or with a COLMAP model.")
+    Path,
+    typer.Argument(
+        metavar="SCENE", help="A folder or .zip with transforms*.json, or with a COLMAP model."
+    ),
 ]
 SplatsArgument = Annotated[
-    Path, typer.Argument(help="A .ply, .splat, .spz or .sog, or a folder that train wrote.")
+    Path,
+    typer.Argument(
+        metavar="SPLATS", help="A .ply, .splat, .spz or .sog, or a folder that train wrote."
+    ),
 ]
-OutputOption = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
+OutputOption = Annotated[
+    Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 SplitOption = Annotated[
-    str, typer.Option(help="train, val or test. With no split of its own, every 8th view is test.")
+    str,
+    typer.Option(
+        metavar="train|val|test",
+        help="The views to use. In a scene with no split, every 8th is test.",
+    ),
 ]
 AntialiasOption = Annotated[
     bool,
-    typer.Option(
-        "--antialias", help="For splats that were trained with it, if their file does not say."
-    ),
+    typer.Option("--antialias", help="Draw as trained with --antialias, if the file does not say."),
 ]
 UprightOption = Annotated[bool, typer.Option("--upright", help="Level and centre the splats.")]
 UpOption = Annotated[
@@ -32,12 +42,21 @@ UpOption = Annotated[
     ),
 ]
 PortOption = Annotated[
-    int, typer.Option(min=0, max=65535, help="The viewer's port, or the next that is free.")
+    int,
+    typer.Option(
+        min=0, max=65535, metavar="N", help="The viewer's port, or the next that is free."
+    ),
 ]
-BackgroundOption = Annotated[str, typer.Option(help="white or black.")]
+BackgroundOption = Annotated[
+    str, typer.Option(metavar="white|black", help="What shows behind the splats.")
+]
 ResolutionOption = Annotated[
-    int | None, typer.Option(help="Shrink images to this long side.", show_default="1920")
+    int | None,
+    typer.Option(metavar="PIXELS", help="Shrink images to this long side.", show_default="1920"),
 ]
 MaxSplatsOption = Annotated[
-    int | None, typer.Option(help="Growth stops here.", show_default="by the photographs' pixels")
+    int | None,
+    typer.Option(
+        metavar="N", help="The most splats to grow.", show_default="by the photographs' pixels"
+    ),
 ]

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, ThreadsOption
-from fucina.cli.output import print_lines
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
+from fucina.cli.output import print_result
 from fucina.cli.splat.options import (
     AntialiasOption,
     BackgroundOption,
@@ -27,42 +27,66 @@ def render_command(
     splats: SplatsArgument,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="A folder for PNG files, or a .gif, .webp or .mp4."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A folder for PNG files, or a .gif, .webp or .mp4.",
+        ),
     ],
     scene: Annotated[
-        Path | None, typer.Argument(help="The scene whose cameras to use. Without it, an orbit.")
+        Path | None,
+        typer.Argument(
+            metavar="SCENE", help="The scene whose cameras to use. Without it, an orbit."
+        ),
     ] = None,
     split: SplitOption = "test",
     max_resolution: ResolutionOption = None,
     orbit: Annotated[
         int | None,
         typer.Option(
-            min=1, max=10_000, metavar="FRAMES", help="Circle the splats.", show_default="90"
+            min=1,
+            max=10_000,
+            metavar="FRAMES",
+            help="Circle the splats in so many frames.",
+            show_default="90",
         ),
     ] = None,
     size: Annotated[
         str | None,
-        typer.Option(metavar="WxH", help="Of an orbit's frames.", show_default=_ORBIT_SIZE),
+        typer.Option(
+            metavar="WxH", help="The size of an orbit's frames.", show_default=_ORBIT_SIZE
+        ),
     ] = None,
     up: UpOption = None,
     depth: Annotated[bool, typer.Option("--depth", help="Draw depth as well.")] = False,
-    fps: Annotated[int, typer.Option(min=1, max=120, help="Of an animation.")] = 25,
+    fps: Annotated[
+        int, typer.Option(min=1, max=120, metavar="N", help="An animation's frames a second.")
+    ] = 25,
     background: BackgroundOption = "white",
     antialias: AntialiasOption = False,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
+    as_json: JsonOption = False,
 ) -> None:
-    """Draw splats from a scene's cameras or on an orbit, as images or an animation.
+    """Draw splats as images or an animation.
 
-    Example: fucina splat render out/splats.ply -o orbit.webp
+    The cameras are a scene's, or circle the splats.
+
+    \b
+    Examples:
+      fucina splat render fucina-demo/splats.ply -o orbit.webp
+      fucina splat render fucina-demo/splats.ply fucina-demo/demo-scene \\
+        -o views
     """
     from fucina.device import open_device
     from fucina.splat import formats, pictures
     from fucina.splat.bearings import Bearings
     from fucina.splat.scenes import load_scene
 
-    sides, is_animation = _parse_size(size or _ORBIT_SIZE), pictures.is_animation(output)
+    sides = _parse_size(size or _ORBIT_SIZE)
+    is_animation = pictures.is_animation(output)
     if up and scene:
         log.warning("--up is ignored: the scene's cameras say which way is up.")
     if size and scene and not orbit:
@@ -86,13 +110,14 @@ def render_command(
             cameras = [view.camera for view in loaded.views(split)]
             stems = [view.path.stem for view in loaded.views(split)]
 
-    film, paths = pictures.Film(read, cameras, background, depth), [output]
+    film = pictures.Film(read, cameras, background, depth)
     with open_device(device, threads) as opened:
         if is_animation:
             pictures.write_animation(opened, film, output, fps, overwrite)
+            paths = [output]
         else:
             paths = pictures.write_images(opened, film, output, stems, overwrite)
-    print_lines(map(str, paths))
+    print_result(as_json, {"paths": paths}, map(str, paths))
 
 
 def _parse_size(text: str) -> tuple[int, int]:

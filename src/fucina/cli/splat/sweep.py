@@ -1,6 +1,5 @@
 """`fucina splat sweep`: train and score scenes × variants × seeds."""
 
-import json
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
-from fucina.cli.output import columns, print_lines
+from fucina.cli.output import columns, print_json, print_lines
 from fucina.cli.splat.options import (
     BackgroundOption,
     MaxSplatsOption,
@@ -27,7 +26,7 @@ _CHANGES = ("Compared", "PSNR", "SSIM", "Splats", "Time")
 
 
 def sweep_command(
-    scenes: Annotated[list[Path], typer.Argument(help="Posed scenes.", show_default=False)],
+    scenes: Annotated[list[Path], typer.Argument(metavar="SCENE", help="Posed scenes.")],
     output: OutputOption = Path("sweep"),
     variants: Annotated[
         list[str] | None,
@@ -38,28 +37,35 @@ def sweep_command(
             "exposure, antialias, STAGE=NAME and STAGE=FILE. May be repeated.",
         ),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Train each with so many seeds.")] = 1,
-    steps: Annotated[int, typer.Option(help="All schedules scale with it.")] = 30_000,
+    seeds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Train each with so many seeds.")
+    ] = 1,
+    steps: Annotated[
+        int, typer.Option(metavar="N", help="How long to train. All schedules scale with it.")
+    ] = 30_000,
     max_splats: MaxSplatsOption = None,
     max_resolution: ResolutionOption = None,
     background: BackgroundOption = "white",
     against: Annotated[
-        Path | None, typer.Option(help="An earlier sweep's folder, to compare with.")
+        Path | None, typer.Option(metavar="DIR", help="An earlier sweep's folder, to compare with.")
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the sweep in OUTPUT, or add to it.")
+        bool, typer.Option("--resume", help="Go on with the sweep in --output, or add to it.")
     ] = False,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Train as tasks of Ray: HOST:PORT, auto or local."),
+        typer.Option(metavar="CLUSTER", help="Train as tasks of Ray: HOST:PORT, auto or local."),
     ] = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Train scenes in several ways, and print a table of their scores.
+    """Train scenes in several ways, and tabulate their scores.
 
-    Example: fucina splat sweep lego ship --variant default --variant antialias --seeds 3
+    \b
+    Example:
+      fucina splat sweep fucina-demo/demo-scene --steps 300 \\
+        --variant default --variant antialias --seeds 2
     """
     from fucina.splat.evaluation import background_level
     from fucina.splat.sweep.in_turn import in_turn
@@ -81,9 +87,9 @@ def sweep_command(
     entries = sweep(runs, Workplace(output.absolute(), device, threads), runner, resume)
     rows = summarise(entries, earlier)
     if as_json:
-        print_lines([json.dumps(ledger_fields(entries) | {"table": list(map(asdict, rows))})])
+        print_json(ledger_fields(entries) | {"table": list(map(asdict, rows))})
     else:
-        headings = _HEADINGS + _CHANGES * (against is not None)
+        headings = _HEADINGS if against is None else _HEADINGS + _CHANGES
         print_lines(columns([headings, *(_cells(row)[: len(headings)] for row in rows)]))
     if failed := sum(entry.score is None for entry in entries):
         raise FucinaError(f"{failed} of {len(entries)} runs failed. --resume tries them again.")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, VariantOption
-from fucina.cli.output import print_lines, print_result
+from fucina.cli.output import print_result
 from fucina.cli.splat.options import (
     MaxSplatsOption,
     OutputOption,
@@ -20,15 +20,24 @@ from fucina.cli.splat.options import (
 
 def train_command(
     scene: Annotated[
-        Path, typer.Argument(help="A posed scene, a folder of photographs, a .zip or a video.")
+        Path,
+        typer.Argument(
+            metavar="SCENE", help="A posed scene, a folder of photographs, a .zip or a video."
+        ),
     ],
     output: OutputOption,
     steps: Annotated[
-        int | None, typer.Option(help="All schedules scale with it.", show_default="30000")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="How long to train. All schedules scale with it.",
+            show_default="30000",
+        ),
     ] = None,
     max_splats: MaxSplatsOption = None,
     seed: Annotated[
-        int | None, typer.Option(help="For every random choice.", show_default="0")
+        int | None,
+        typer.Option(metavar="N", help="The seed of every random choice.", show_default="0"),
     ] = None,
     max_resolution: ResolutionOption = None,
     hold_out: Annotated[
@@ -49,11 +58,16 @@ def train_command(
         ),
     ] = None,
     frames: Annotated[
-        int | None, typer.Option(help="How many to take of a video.", show_default="120 to 300")
+        int | None,
+        typer.Option(
+            metavar="N", help="How many frames to take from a video.", show_default="120 to 300"
+        ),
     ] = None,
     export: Annotated[
         list[str] | None,
-        typer.Option(metavar="FORMAT", help="Also write compressed.ply, splat, spz or sog."),
+        typer.Option(
+            metavar="FORMAT", help="Also write compressed.ply, splat, spz or sog. May be repeated."
+        ),
     ] = None,
     upright: UprightOption = False,
     view: Annotated[bool, typer.Option("--view", help="Watch in a browser.")] = False,
@@ -65,9 +79,11 @@ def train_command(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit splats to photographs, and write OUTPUT/splats.ply.
+    """Fit splats to photographs, and write DIR/splats.ply.
 
-    Example: fucina splat train lego -o out
+    \b
+    Example:
+      fucina splat train fucina-demo/demo-scene -o out --steps 2000
     """
     from fucina.splat import train
 
@@ -96,6 +112,4 @@ def train_command(
     summary = (
         f"{result.path}: {result.splats:,} splats, {result.steps:,} steps, {result.seconds:.1f} s"
     )
-    print_result(as_json, asdict(result), summary)
-    if not as_json:
-        print_lines(map(str, result.exports))
+    print_result(as_json, asdict(result), [summary, *map(str, result.exports)])

@@ -15,9 +15,13 @@ def view_command(
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
 ) -> None:
-    """Serve a viewer on this machine alone, until Ctrl-C.
+    """Look at splats in a browser.
 
-    Example: fucina splat view out/splats.ply
+    The viewer is served to this machine alone, until Ctrl-C.
+
+    \b
+    Example:
+      fucina splat view fucina-demo/splats.ply
     """
     from fucina.device import open_device
     from fucina.splat.bearings import Bearings
