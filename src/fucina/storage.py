@@ -19,10 +19,15 @@ _PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """Return a path with its leading `~` expanded, or as it is if that names no user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def cache_dir(name: str) -> Path:
     """Return the folder for one kind of file that can be made again."""
     if home := os.environ.get("FUCINA_HOME"):
-        return Path(os.path.expanduser(home)) / "cache" / name  # noqa: PTH111 (never raises)
+        return expanded(home) / "cache" / name
     import platformdirs
 
     return platformdirs.user_cache_path("fucina", appauthor=False) / name
@@ -31,7 +36,7 @@ def cache_dir(name: str) -> Path:
 def data_dir(name: str) -> Path:
     """Return the place for one kind of the user's own data, which nothing could make again."""
     if home := os.environ.get("FUCINA_HOME"):
-        return Path(os.path.expanduser(home)) / name  # noqa: PTH111 (never raises)
+        return expanded(home) / name
     import platformdirs
 
     return platformdirs.user_data_path("fucina", appauthor=False) / name

@@ -49,6 +49,8 @@ def test_compile_needs_an_output_and_a_thread(checkpoint, tmp_path):
         fucina("compile", checkpoint)
     with pytest.raises(InputError, match="at least 1, not 0"):
         fucina("compile", checkpoint, "-o", tmp_path / "model.gguf", "--threads", 0)
+    with pytest.raises(InputError, match="is a folder"):
+        fucina("compile", checkpoint, "-o", f"{tmp_path}/models/")
     with pytest.raises(InputError, match="runs on the CPU"):
         fucina("compile", checkpoint, "--dry-run", "--device", "cuda")
 

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
@@ -12,13 +14,13 @@ LEAVES = {" ".join(path): each for path, each in COMMANDS.items() if not hasattr
 
 
 def parse(words):
-    """Check the words as a real run does, and run nothing."""
+    """Return the values that a real run would get, and run nothing."""
     command = ROOT
     while hasattr(command, "commands"):
         name, *words = words
         command = command.commands[name]
-    with command.make_context(name, words):
-        pass
+    with command.make_context(name, words) as context:
+        return context.params
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=lambda path: " ".join(("fucina", *path)))
@@ -54,6 +56,18 @@ def test_what_computes_takes_a_device_and_threads_and_what_reports_takes_json():
         *("chat", "serve", "splat view", "completion", "models add", "models remove"),
         *("sessions fork", "sessions rewind", "sessions remove"),
     }
+
+
+def test_every_path_option_expands_a_tilde(command):
+    seen = set()
+    for name, leaf in LEAVES.items():
+        example = examples_in(command(*name.split(), "--help")[1])[0]
+        types = get_type_hints(leaf.callback)
+        for each in leaf.params:
+            if each.param_type_name == "option" and types[each.name] in (Path, Path | None):
+                assert parse([*example, f"{each.opts[0]}=~/x"])[each.name] == Path.home() / "x"
+                seen.add(each.opts[0])
+    assert {"--output", "--record", "--from"} <= seen
 
 
 LOADED = """

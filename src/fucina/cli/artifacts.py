@@ -1,7 +1,6 @@
 """The commands that make, describe and check artifacts."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,7 +26,7 @@ _VALUE_WIDTH = 60
 def compile_command(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=MODEL_HELP)],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")
     ] = None,
     quant: QuantOption = None,
     size: Annotated[

@@ -3,9 +3,12 @@
 A metavar also tells `completion/offers.py` what to offer for a value.
 """
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from fucina.storage import expanded
 
 MODEL_HELP = "A hub id (owner/name[:Q4_K_M]), a checkpoint folder, a .gguf file or a short name."
 
@@ -52,6 +55,11 @@ DeterministicOption = Annotated[
         "--deterministic", help="On a GPU, give the same logits for any batch and chunking."
     ),
 ]
+
+
+def expand_home(path: Path | None) -> Path | None:
+    """The callback of each path option, since shells leave the `~` in `--output=~/x` as it is."""
+    return None if path is None else expanded(path)
 
 
 def new_group() -> typer.Typer:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fucina.cli.options import expand_home
 from fucina.cli.output import print_lines
 from fucina.errors import InputError
 from fucina.progress import log
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
     from fucina.evidence.records import Record
 
 RecordOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write the JSON record to this file.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", callback=expand_home, help="Also write the JSON record to this file."
+    ),
 ]
 
 

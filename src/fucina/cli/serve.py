@@ -1,5 +1,6 @@
 """`fucina serve`: OpenAI's and Anthropic's APIs over one or more models."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -13,6 +14,7 @@ from fucina.cli.options import (
     KvOption,
     QuantOption,
     ThreadsOption,
+    expand_home,
 )
 from fucina.errors import InputError
 from fucina.extras import needing
@@ -91,7 +93,11 @@ def serve_command(
     ] = None,
     chat_template: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A Jinja file that replaces the model's template."),
+        typer.Option(
+            metavar="FILE",
+            callback=expand_home,
+            help="A Jinja file that replaces the model's template.",
+        ),
     ] = None,
     chat_template_kwargs: Annotated[
         str, typer.Option(metavar="JSON", help="A JSON object of variables for the template.")
@@ -122,6 +128,8 @@ def serve_command(
     Example:
       fucina serve HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    if unload_after is not None and math.isnan(unload_after):
+        raise InputError("--unload-after takes a number of seconds, not nan.")
     from fucina.llm.runtime.loading import LoadSettings
     from fucina.llm.server.app import Server, listen
     from fucina.llm.server.catalogue import read_template

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fucina.cli.options import expand_home
+
 TargetArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL_OR_SCENE", help="A model, or the folder of a scene.")
 ]
@@ -43,6 +45,7 @@ CheckpointOption = Annotated[
     typer.Option(
         "--from",
         metavar="PATH",
+        callback=expand_home,
         help="The point in a scene's training to start at: a run's folder, checkpoint or .ply.",
     ),
 ]

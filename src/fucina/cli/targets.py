@@ -1,6 +1,5 @@
 """What `check`, `profile`, `ab` and `audit` work on: a model, a model's shape, or a scene."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from fucina.evidence.check import Result, Task
 from fucina.evidence.compile_only import CompileOnly
 from fucina.evidence.variants import Choices
 from fucina.evidence.workload import Job, Workload
+from fucina.storage import expanded
 
 
 def jobs() -> dict[str, Job]:
@@ -45,7 +45,7 @@ class Target:
 
         if (self.source is None) == (self.shape is None):
             raise InputError("Give a model, a scene's folder or --shape, and only one of them.")
-        scene = Path(os.path.expanduser(self.source or ""))  # noqa: PTH111 (never raises)
+        scene = expanded(self.source or "")
         if self.source and is_scene(scene):
             self._refuse(("quant", "prompt", "decode", "depth", "batch", "revision"), "a scene")
             return open_workload(scene, device, self.checkpoint, self.max_resolution)

@@ -13,6 +13,7 @@ from fucina.cli.options import (
     RevisionOption,
     ThreadsOption,
     VariantOption,
+    expand_home,
 )
 from fucina.cli.output import columns
 from fucina.cli.recording import RecordOption, publish, require_writable, save
@@ -54,7 +55,10 @@ def profile_command(
     variant: VariantOption = None,
     seconds: SecondsOption = 5,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", callback=expand_home, help="Write a trace for ui.perfetto.dev."
+        ),
     ] = None,
     revision: RevisionOption = None,
     shape: ShapeOption = None,
@@ -163,7 +167,8 @@ def audit_command(
         bool, typer.Option("--from-slowest", help="Start from each stage's plainest variant.")
     ] = False,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write an HTML page with charts.")
+        Path | None,
+        typer.Option(metavar="FILE", callback=expand_home, help="Write an HTML page with charts."),
     ] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Store the accepted variants for this device.")

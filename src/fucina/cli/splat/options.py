@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fucina.cli.options import expand_home
+
 SceneArgument = Annotated[
     Path,
     typer.Argument(
@@ -18,7 +20,10 @@ SplatsArgument = Annotated[
     ),
 ]
 OutputOption = Annotated[
-    Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    Path,
+    typer.Option(
+        "--output", "-o", metavar="DIR", callback=expand_home, help="The folder to write to."
+    ),
 ]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 SplitOption = Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, expand_home
 from fucina.cli.output import print_result
 from fucina.cli.splat.options import (
     AntialiasOption,
@@ -31,6 +31,7 @@ def render_command(
             "--output",
             "-o",
             metavar="PATH",
+            callback=expand_home,
             help="A folder for PNG files, or a .gif, .webp or .mp4.",
         ),
     ],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption
+from fucina.cli.options import DeviceOption, JsonOption, ThreadsOption, expand_home
 from fucina.cli.output import columns, print_json, print_lines
 from fucina.cli.splat.options import (
     BackgroundOption,
@@ -47,7 +47,10 @@ def sweep_command(
     max_resolution: ResolutionOption = None,
     background: BackgroundOption = "white",
     against: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="An earlier sweep's folder, to compare with.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", callback=expand_home, help="An earlier sweep's folder, to compare with."
+        ),
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the sweep in --output, or add to it.")
