@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from rich.console import Console
 from fucina.cli.chat.markdown import MarkdownView, finished_length
 from fucina.llm.runtime.sessions.files import read_session, remove_session
 from fucina.llm.text.channels import Reasoning, Text
+from tests.cli.terminals import spawn
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEFT, UP, ALT_ENTER = "\x1b[D", "\x1b[A", "\x1b\r"
@@ -53,11 +53,9 @@ class Window:
 
 @contextmanager
 def chat(*arguments):
-    command = ["-m", "fucina", "chat", *map(str, arguments), "--device", "cpu", "--threads", "1"]
+    words = "chat", *arguments, "--device", "cpu", "--threads", 1
     environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "100", "LINES": "300"}
-    with pexpect.spawn(
-        sys.executable, command, env=environment, dimensions=(300, 100), encoding="utf-8"
-    ) as process:
+    with spawn(*words, env=environment, dimensions=(300, 100)) as process:
         window = Window(process)
         window.wait(lambda text: text.endswith(">"))
         yield window

@@ -8,6 +8,7 @@ import pexpect
 import pytest
 from huggingface_hub.constants import HF_HOME
 
+from tests.cli.terminals import spawn
 from tests.cli.tree import COMMANDS, examples_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
@@ -30,18 +31,18 @@ def test_every_example_runs(command, home, tmp_path, monkeypatch):
             if words in examples:
                 continue
             examples.append(words)
-            run = [sys.executable, "-m", "fucina", *words]
             if path in SERVERS:
-                serve_until_interrupted([*run, "--port", "0"])
+                serve_until_interrupted([*words, "--port", "0"])
                 continue
+            run = [sys.executable, "-m", "fucina", *words]
             result = subprocess.run(
                 run, input="Hello\n", capture_output=True, text=True, timeout=PATIENCE
             )
             assert result.returncode == 0, (words, result.stdout, result.stderr)
 
 
-def serve_until_interrupted(run):
-    with pexpect.spawn(run[0], run[1:], encoding="utf-8", timeout=PATIENCE) as process:
+def serve_until_interrupted(words):
+    with spawn(*words, timeout=PATIENCE) as process:
         process.expect(r"http://(127\.0\.0\.1|localhost):\d+")
         process.sendintr()
         process.expect(pexpect.EOF)

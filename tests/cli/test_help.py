@@ -94,5 +94,5 @@ def test_help_and_completion_load_nothing_heavy():
     assert result.stdout.count("Usage: fucina") == len(COMMANDS)
     loaded = json.loads(result.stderr)
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
-    assert packages <= {"fucina", "typer", "click"}
+    assert packages <= {"fucina", "typer"}
     assert not [name for name in loaded if name.startswith(("fucina.llm", "fucina.splat"))]

@@ -37,7 +37,7 @@ PATHS = {"DIR", "FILE", "OUTPUT", "PATH", "SCENE", "SPLATS", "STAGE=NAME|FILE", 
 _SPELLED_OUT = re.compile(r"[a-z0-9_]+(\|[a-z0-9_]+)+")  # As in `white|black`.
 _CURSOR = "\0"
 
-Command: TypeAlias = Any  # typer's classes for these two have moved between its releases.
+Command: TypeAlias = Any  # typer keeps the base classes of these two private.
 Parameter: TypeAlias = Any
 
 
