@@ -35,21 +35,18 @@ def mend(extra: str) -> str:
 def _requirements(extra: str) -> list[str]:
     from importlib import metadata
 
-    from packaging.requirements import Requirement
+    from packaging.markers import Marker
 
     try:
         declared = metadata.requires("fucina") or []
     except metadata.PackageNotFoundError:  # It runs from a clone's `src`, without being installed.
         return ["--editable", f"{Path(__file__).parents[2]}[{extra}]"]
+    parts = (each.partition(";") for each in declared)
     return [
-        f"{each.name}{_bracketed(each.extras)}{each.specifier}"
-        for each in map(Requirement, declared)
-        if each.marker and "extra" in str(each.marker) and each.marker.evaluate({"extra": extra})
+        requirement.strip()
+        for requirement, _, marker in parts
+        if "extra" in marker and Marker(marker).evaluate({"extra": extra})
     ]
-
-
-def _bracketed(extras: set[str]) -> str:
-    return f"[{','.join(sorted(extras))}]" if extras else ""
 
 
 def _install_command(requirements: Sequence[str]) -> str:
