@@ -70,7 +70,6 @@ def test_registered_models_a_template_idleness_and_sigterm(artifact, tmp_path, m
     [
         (["--host", "0.0.0.0"], "Give --api-key, or --no-api-key"),
         (["--port", "TAKEN"], "Could not listen on port"),
-        (["--unload-after", "nan"], "a number of seconds"),
         (["--port", "0"], "missing could not be loaded"),
     ],
 )

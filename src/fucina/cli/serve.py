@@ -1,6 +1,5 @@
 """`fucina serve`: OpenAI's and Anthropic's APIs over one or more models."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -128,8 +127,6 @@ def serve_command(
     Example:
       fucina serve HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    if unload_after is not None and math.isnan(unload_after):
-        raise InputError("--unload-after takes a number of seconds, not nan.")
     from fucina.llm.runtime.loading import LoadSettings
     from fucina.llm.server.app import Server, listen
     from fucina.llm.server.catalogue import read_template
