@@ -25,7 +25,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("address", "message"), [("local", 'pip install ".[ray]"'), ("head:6379", "the ray extra")]
+    ("address", "message"), [("local", "ray[serve]"), ("head:6379", "the ray extra")]
 )
 def test_without_ray_the_error_names_the_extra(monkeypatch, address, message):
     monkeypatch.setattr(os, "environ", dict(os.environ))

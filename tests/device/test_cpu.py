@@ -107,7 +107,7 @@ def test_a_missing_compiler_is_named_with_its_mend(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(DeviceError, match=r"C compiler, and found none.*pip install ziglang"):
+    with pytest.raises(DeviceError, match=r"C compiler, and found none.*pip install .*ziglang"):
         open_device("cpu")
     monkeypatch.setenv("CC", "no-such-cc -m64")
     with pytest.raises(DeviceError, match="CC names the C compiler 'no-such-cc'"):

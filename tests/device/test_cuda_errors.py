@@ -63,7 +63,7 @@ def test_a_gpu_that_others_have_filled(driver):
 def test_a_missing_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "fucina.device.cuda.backend", raising=False)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(DeviceError, match=r"pip install 'fucina\[cuda\]'"):
+    with pytest.raises(DeviceError, match=r"pip install .*cuda-bindings"):
         open_device("cuda")
 
 
@@ -71,7 +71,7 @@ def test_a_missing_compiler_library(monkeypatch):
     from fucina.device.cuda import compiler
 
     monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", no_library)
-    with pytest.raises(DeviceError, match=r"NVRTC, was not found.*fucina\[cuda\]"):
+    with pytest.raises(DeviceError, match=r"NVRTC, was not found.*nvidia-cuda-nvrtc"):
         compiler.Nvrtc((8, 0), hopper=False)
 
 

@@ -94,5 +94,5 @@ def test_a_library_that_does_not_load_is_a_devices_error(only_webgpu, library):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
-    with pytest.raises(DeviceError, match=r"pip install 'fucina\[webgpu\]'"):
+    with pytest.raises(DeviceError, match=r"pip install .*wgpu"):
         open_device("webgpu")

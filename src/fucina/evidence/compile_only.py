@@ -8,6 +8,7 @@ from fucina.device import Launch, Program
 from fucina.device.cpu.memory import HostDevice
 from fucina.device.cuda import Gpu
 from fucina.errors import DeviceError
+from fucina.extras import needing
 
 
 class _Unrun(Program):
@@ -30,12 +31,8 @@ class CompileOnly(Gpu, HostDevice):
 
     def __init__(self) -> None:
         super().__init__()
-        try:
+        with needing("cuda", "Compiling for CUDA", DeviceError):
             from fucina.device.cuda.compiler import Nvrtc
-        except ImportError as error:
-            raise DeviceError(
-                "NVRTC is not installed. Run `pip install 'fucina[cuda]'`."
-            ) from error
         self.compiler = Nvrtc(self.capability, self.hopper)
 
     def close(self) -> None:

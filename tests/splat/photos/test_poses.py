@@ -92,5 +92,5 @@ def test_the_missing_extra_is_named(blank, monkeypatch):
     monkeypatch.setitem(sys.modules, "pycolmap", None)
     monkeypatch.delitem(sys.modules, "fucina.splat.photos.poses", raising=False)
     monkeypatch.delattr(fucina.splat.photos, "poses", raising=False)
-    with pytest.raises(UnsupportedError, match=r"pip install .*\[photos\]"):
+    with pytest.raises(UnsupportedError, match=r"photos extra.*pip install .*pycolmap"):
         train(blank, blank / "out", **QUICK)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fucina.device.cpu.target import Target, this_machine
 from fucina.errors import DeviceError
+from fucina.extras import mend
 
 # Contraction is off because the order and rounding of every sum are part of a kernel's contract:
 # a kernel that wants a fused multiply-add asks for one.
@@ -28,10 +29,6 @@ _SETS = {
     "SIMD_NEON": "NEON",
 }
 _ARCHITECTURE_MACROS = {"x86-64": "__x86_64__", "arm64": "__aarch64__"}
-_MEND = (
-    "Install one (Debian and Ubuntu: `apt install gcc`; macOS: `xcode-select --install`), "
-    "or `pip install ziglang`. CC names another."
-)
 
 
 class CCompiler:
@@ -84,6 +81,13 @@ def _commands(target: Target, portable: bool, flags: Sequence[str]) -> Iterator[
             yield *compiler, *_FLAGS, *tuning, *(_ZIG_FLAGS if zig else ()), *flags
 
 
+def _mend() -> str:
+    return (
+        "Get one (Debian and Ubuntu: `apt install gcc`; macOS: `xcode-select --install`), or name "
+        f"one in CC. The ziglang extra is one too. {mend('ziglang')}"
+    )
+
+
 def _is_zig(command: Sequence[str]) -> bool:
     return any(Path(word).stem in ("zig", "ziglang", "python-zig") for word in command)
 
@@ -129,12 +133,12 @@ def _first_that_works(
         errors.append(
             DeviceError(
                 f"This Python runs as {target.architecture}, and the C compiler {_name(command)} "
-                f"builds for another processor. {_MEND}"
+                f"builds for another processor. {_mend()}"
             )
         )
     if errors:
         raise errors[0]
-    raise DeviceError(f"fucina builds its CPU kernels with a C compiler, and found none. {_MEND}")
+    raise DeviceError(f"fucina builds its CPU kernels with a C compiler, and found none. {_mend()}")
 
 
 @cache
@@ -143,7 +147,7 @@ def _predefined_macros(command: tuple[str, ...]) -> str:
     header = str(CCompiler.include_dir / "target.h")
     listing = _run([*command, "-DMAX_LANES=16", "-dM", "-E", "-x", "c", header], {})
     if "#define LANES " not in listing:
-        raise DeviceError(f"{_name(command)} does not behave as a C compiler. {_MEND}")
+        raise DeviceError(f"{_name(command)} does not behave as a C compiler. {_mend()}")
     return "\n".join(sorted(listing.splitlines()))
 
 
@@ -158,10 +162,10 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> str:
             env=os.environ | environment,
         )
     except OSError as error:
-        message = f"The C compiler {_name(command)} did not start: {error}. {_MEND}"
+        message = f"The C compiler {_name(command)} did not start: {error}. {_mend()}"
         raise DeviceError(message) from error
     if result.returncode:
-        output = result.stderr.strip()[:4000] or f"It gave no reason. {_MEND}"
+        output = result.stderr.strip()[:4000] or f"It gave no reason. {_mend()}"
         raise DeviceError(
             f"The C compiler {_name(command)} failed ({result.returncode}):\n{output}"
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fucina.device.cuda.gpu import Gpu
 from fucina.errors import DeviceError, InputError
+from fucina.extras import needing
 
 __all__ = ["Gpu", "nvidia_gpu_present", "open_cuda"]
 
@@ -31,10 +32,6 @@ def open_cuda() -> Gpu:
         raise InputError(
             f"FUCINA_CUDA_SHARED_BYTES must be {_LEAST_SHARED_BYTES} or more, not {cap!r}."
         )
-    try:
+    with needing("cuda", "CUDA", DeviceError):
         from fucina.device.cuda.backend import CudaDevice
-    except ImportError as error:
-        raise DeviceError(
-            f"CUDA support is not installed ({error}). Run `pip install 'fucina[cuda]'`."
-        ) from error
     return CudaDevice(os.environ.get("FUCINA_CUDA_HOPPER") != "0", int(cap) if cap else None)

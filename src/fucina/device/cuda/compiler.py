@@ -6,6 +6,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from fucina.errors import DeviceError
+from fucina.extras import mend
 
 
 class Nvrtc:
@@ -19,7 +20,7 @@ class Nvrtc:
             _, *version = nvrtc.nvrtcVersion()
         except RuntimeError as error:
             raise DeviceError(
-                "NVIDIA's compiler library, NVRTC, was not found. Run `pip install 'fucina[cuda]'`."
+                f"NVIDIA's compiler library, NVRTC, was not found. {mend('cuda')}"
             ) from error
         wanted = 10 * capability[0] + capability[1]
         known = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= wanted)

@@ -7,13 +7,13 @@ from typing import Literal
 
 from fucina.device.webgpu.gpu import FEATURES, WebGpu
 from fucina.errors import DeviceError, InputError
+from fucina.extras import mend
 
 __all__ = ["WebGpu", "any_gpu_present", "open_webgpu"]
 
 _DRIVER_FILES = ("dri/renderD*", "nvidiactl", "dxg")
 _SERIES = "0.33"
 """Of `wgpu`. Its C library is called directly, and another's might end the process."""
-_MEND = "Run `pip install 'fucina[webgpu]'`."
 
 
 def any_gpu_present() -> bool:
@@ -36,11 +36,13 @@ def open_webgpu(api: Literal["Metal"] | None = None, unasked: bool = False) -> W
         import wgpu
 
         if not wgpu.__version__.startswith(f"{_SERIES}."):
-            raise DeviceError(f"fucina needs wgpu {_SERIES}, and found {wgpu.__version__}. {_MEND}")
+            raise DeviceError(
+                f"fucina needs wgpu {_SERIES}, and found {wgpu.__version__}. {mend('webgpu')}"
+            )
         from fucina.device.webgpu.adapter import choose_adapter
         from fucina.device.webgpu.backend import WebGpuDevice
     except ImportError as error:
-        raise DeviceError(f"WebGPU support is not installed ({error}). {_MEND}") from error
+        raise DeviceError(f"WebGPU needs the webgpu extra ({error}). {mend('webgpu')}") from error
     except (OSError, RuntimeError) as error:
         raise DeviceError(f"wgpu could not load its library: {error}") from error
     adapter = choose_adapter(os.environ.get("FUCINA_WEBGPU_ADAPTER", ""), api, unasked)
