@@ -30,9 +30,9 @@ import fucina
 from fucina.device.buffer import Array
 from fucina.device.cpu import CCompiler, CpuDevice
 from fucina.device.host import processor_name, usable_cores
-from fucina.llm.bench import shapes
+from fucina.llm.bench import random_weights
+from fucina.llm.bench.shapes import SHAPES
 from fucina.llm.families import trace_graph
-from fucina.llm.families.shapes import SHAPES
 from fucina.llm.gguf import TensorInfo, lay_out, read_gguf, write_gguf
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.loading import start_engine
@@ -180,13 +180,13 @@ class Row:
 def write_random(path: Path, quant: str) -> None:
     rng, metadata = np.random.default_rng(0), RANDOM.metadata()
     graph = trace_graph(metadata, ())
-    formats = shapes.choose_formats(graph, quant, RANDOM)
+    formats = random_weights.choose_formats(graph, quant, RANDOM)
 
     def contents(tensor: TensorInfo) -> Iterator[Array]:
         if len(tensor.shape) == 1:
             yield np.ones(tensor.shape, np.float32)
             return
-        low, high = shapes._bounds(tensor.format, tensor.shape[-1])
+        low, high = random_weights.byte_bounds(tensor.format, tensor.shape[-1])
         for _ in range(tensor.rows // len(low)):
             yield low ^ rng.integers(0, 256, low.shape, np.uint8) & (low ^ high)
 

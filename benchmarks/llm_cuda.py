@@ -15,8 +15,8 @@ from itertools import groupby
 
 from fucina.device import open_device
 from fucina.llm.bench.measure import Workload, measure
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import SHAPES, Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import SHAPES, Shape
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.split import offload_for
 

@@ -37,8 +37,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from fucina.device import open_device
 from fucina.device.host import processor_name, usable_cores
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import SHAPES, Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import SHAPES, Shape
 from fucina.llm.runtime.engine import Engine
 from fucina.llm.runtime.loading import LoadSettings, open_runtime
 from fucina.llm.runtime.memory import Limits

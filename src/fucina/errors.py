@@ -43,11 +43,3 @@ class DeviceError(FucinaError):
 
 class NumericalError(FucinaError):
     """A computation gave NaN or infinity."""
-
-
-def format_bytes(count: float) -> str:
-    """Return a size in decimal units, for messages: `1.42 GB`."""
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.{2 if count < 10 * size else 1}f} {unit}"
-    return f"{count:.0f} bytes"

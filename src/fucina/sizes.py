@@ -1,4 +1,4 @@
-"""Reads sizes in bytes, as people type them."""
+"""Sizes in bytes, as people type and read them."""
 
 import re
 import reprlib
@@ -35,3 +35,11 @@ def parse_size(size: str | float, name: str = "The size") -> int:
         f"{name} must be a number of bytes, such as 800MB, 0.8G, 2GiB or 800_000_000, "
         f"not {reprlib.repr(size)}."
     )
+
+
+def format_bytes(count: float) -> str:
+    """Return a size in decimal units, for messages: `1.42 GB`."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.{2 if count < 10 * size else 1}f} {unit}"
+    return f"{count:.0f} bytes"

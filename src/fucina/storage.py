@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from fucina.errors import CapacityError, StorageError, format_bytes
+from fucina.errors import CapacityError, StorageError
+from fucina.sizes import format_bytes
 
 _PARTIAL = ".fucina-partial-"
 _STARTING_SECONDS = 60

@@ -7,7 +7,7 @@ import pytest
 import fucina
 from fucina.cli.output import printable
 from fucina.device.cuda import nvidia_gpu_present
-from fucina.llm.families.shapes import SHAPES, Shape
+from fucina.llm.bench.shapes import SHAPES, Shape
 from tests.llm.ggufs import rewrite
 
 SHORT = ("--max-tokens", 12, "--device", "cpu")

@@ -10,7 +10,7 @@ import pytest
 from fucina.cli.completion import offers
 from fucina.device.selection import BACKENDS
 from fucina.llm.artifact.presets import WRITABLE
-from fucina.llm.families.shapes import SHAPES
+from fucina.llm.bench.shapes import SHAPES
 from fucina.llm.runtime.memory import KV_TYPES
 from fucina.llm.runtime.sessions import files
 from fucina.llm.runtime.sessions.conversation import Conversation

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fucina.device
-from fucina.llm.families.shapes import SHAPES, Shape
+from fucina.llm.bench.shapes import SHAPES, Shape
 from fucina.llm.runtime import loading
 from fucina.llm.runtime.loading import LoadSettings
 from fucina.llm.server import catalogue

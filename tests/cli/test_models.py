@@ -52,7 +52,7 @@ def test_mistakes_get_one_message_and_change_nothing(command, artifact, tmp_path
     gone = shutil.copy(artifact, tmp_path)
     command("models", "add", "a", gone)
     for arguments, message in (
-        (("add", "a", artifact), "Add --replace"),
+        (("add", "a", artifact), "Add --overwrite"),
         (("add", "b/c", artifact), "cannot name a model"),
         (("add", "b.gguf", artifact), "cannot name a model"),
         (("add", "b", tmp_path / "none.gguf"), "There is no file"),

@@ -11,7 +11,7 @@ import pytest
 
 from fucina.errors import DeviceError
 from fucina.evidence.limits import multiply_ones
-from fucina.llm.bench.shapes import Shape, random_engine
+from fucina.llm.bench.random_weights import Shape, random_engine
 from fucina.llm.evidence.operations import check_exact_product
 from fucina.llm.evidence.patterns import weights
 from fucina.llm.formats import FORMATS

@@ -30,6 +30,7 @@ from fucina.splat.training.recipe import Settings
 from fucina.splat.training.trainer import Snapshot, Trainer
 from fucina.splat.viewer import live
 from fucina.splat.viewer.server import PrivateServer
+from tests.tools import missing
 
 WIDTH, HEIGHT = 1000, 400
 BESIDE_THE_PANEL = np.s_[:, :600]
@@ -39,7 +40,7 @@ PATIENCE = 90
 @pytest.fixture
 def page():
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no chromium on the PATH")
+        missing("there is no chromium on the PATH")
     with sync_playwright() as playwright:
         flags = ["--enable-unsafe-swiftshader"]
         with playwright.chromium.launch(executable_path=chromium, args=flags) as browser:

@@ -15,7 +15,8 @@ from fucina.cli.options import (
 )
 from fucina.cli.output import columns, print_result
 from fucina.cli.quality import figure_lines
-from fucina.errors import InputError, format_bytes
+from fucina.errors import InputError
+from fucina.sizes import format_bytes
 
 if TYPE_CHECKING:
     from fucina.llm.artifact import Report

@@ -1,7 +1,6 @@
 """`fucina check`: every kernel and variant against its reference, on this device."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,7 +20,6 @@ from fucina.errors import InputError
 if TYPE_CHECKING:
     from fucina.device import Device
     from fucina.evidence.check import Result
-    from fucina.evidence.variants import Choices
     from fucina.evidence.workload import Job, Scope
 
 _DETAIL_LINES = 12
@@ -63,6 +61,7 @@ def check_command(
     from fucina.device import open_device
     from fucina.evidence.compile_only import CompileOnly
     from fucina.evidence.records import Machine, Record
+    from fucina.evidence.variants import share_out
 
     require_writable(record)
     if job is not None and job not in jobs():
@@ -81,7 +80,8 @@ def check_command(
         if workload:
             choices = {workload.job.name: choices_for(workload, variant)}
         else:
-            choices = _share_out(variant or (), wanted, opened.backend)
+            stages = {each.name: each.stages(opened.backend) for each in wanted}
+            choices = share_out(variant or (), stages, opened.backend)
         plan = CheckPlan(opened.backend, threads, choices, target, compile_only)
         results, machine = plan.run(workload), Machine.of(opened)
 
@@ -94,23 +94,6 @@ def check_command(
     publish(made, record, as_json, _lines(results))
     if any(result.outcome in ("failed", "could not run") for result in results):
         raise typer.Exit(1)
-
-
-def _share_out(flags: Sequence[str], wanted: "list[Job]", backend: str) -> "dict[str, Choices]":
-    """Give each flag to the jobs that have its stage. One that names a kernel goes to all."""
-    from fucina.evidence.variants import Choices, names_a_file
-
-    choices = {job.name: Choices(job.stages(backend)) for job in wanted}
-    for flag in flags:
-        if not names_a_file(flag):
-            raise InputError(
-                f"Every variant is checked, so {flag!r} changes nothing. Here --variant takes "
-                "STAGE=FILE; with a model or a scene, it also takes STAGE=NAME."
-            )
-        owners = [name for name, each in choices.items() if each.get(flag.partition("=")[0])]
-        for name in owners or choices:
-            choices[name] = choices[name].with_flags([flag], backend)
-    return choices
 
 
 def _list_variants(wanted: "list[Job]", device: "Device", as_json: bool) -> None:

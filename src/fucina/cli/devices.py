@@ -2,7 +2,8 @@
 
 from fucina.cli.options import JsonOption, ThreadsOption
 from fucina.cli.output import columns, print_result
-from fucina.errors import DeviceError, format_bytes
+from fucina.errors import DeviceError
+from fucina.sizes import format_bytes
 
 
 def devices_command(threads: ThreadsOption = None, as_json: JsonOption = False) -> None:

@@ -7,8 +7,9 @@ import typer
 
 from fucina.cli.options import JsonOption, ModelArgument, QuantOption, RevisionOption, new_group
 from fucina.cli.output import columns, print_json, print_lines, print_result
-from fucina.errors import FucinaError, InputError, UnsupportedError, format_bytes
+from fucina.errors import FucinaError
 from fucina.progress import log
+from fucina.sizes import format_bytes
 from fucina.storage import cache_dir
 
 app = new_group()
@@ -32,7 +33,9 @@ def add_command(
     model: ModelArgument,
     quant: QuantOption = None,
     revision: RevisionOption = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Reuse a name that is taken.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Reuse a name that is taken.")
+    ] = False,
 ) -> None:
     """Give a model a short name.
 
@@ -42,23 +45,11 @@ def add_command(
     Example:
       fucina models add smol HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from fucina.llm.artifact import inspect_model, presets, preview_artifact
-    from fucina.llm.sources import Gguf, at_revision, locate, registry
-    from fucina.llm.sources.location import lasting_name
+    from fucina.llm.naming import name_model
+    from fucina.llm.sources import at_revision
 
-    registry.check_new_name(name, replace)
-    model = str(at_revision(model, revision))
-    known = registry.find(model) or registry.Entry(lasting_name(model))
-    quant = quant or known.quant
-    report = inspect_model(model)
-    if report.problem:
-        raise UnsupportedError(report.problem)
-    if quant is not None and not isinstance(locate(model), Gguf):
-        quant = preview_artifact(model, quant).quant
-    elif quant is not None and presets.preset_name(quant) != report.quant:
-        raise InputError(f"{model} is {report.quant}, and a GGUF file runs as it is.")
-    registry.register(name, registry.Entry(known.source, quant), replace)
-    log.info("%s now stands for %s.", name, known.source)
+    entry = name_model(name, str(at_revision(model, revision)), quant, overwrite)
+    log.info("%s now stands for %s.", name, entry.source)
 
 
 @app.command("list")
@@ -93,7 +84,7 @@ def show_command(name: NameArgument, as_json: JsonOption = False) -> None:
       fucina models show smol
     """
     from fucina.llm.artifact import inspect_model
-    from fucina.llm.runtime.disk import files_of
+    from fucina.llm.caches import files_of
 
     model = _summary(name)
     try:
@@ -134,7 +125,7 @@ def disk_command(as_json: JsonOption = False) -> None:
     Example:
       fucina models disk
     """
-    from fucina.llm.runtime.disk import CACHES, cached_files, size_of
+    from fucina.llm.caches import CACHES, cached_files, size_of
 
     sizes = {cache: size_of(cached_files(cache)) for cache in CACHES}
     caches = {name: {"bytes": size, "folder": cache_dir(name)} for name, size in sizes.items()}
@@ -160,7 +151,7 @@ def prune_command(
     Example:
       fucina models prune --dry-run
     """
-    from fucina.llm.runtime.disk import prunable, prune, size_of
+    from fucina.llm.caches import prunable, prune, size_of
 
     paths = prunable(everything)
     size, names = size_of(paths), [str(path) for path in paths]
@@ -175,7 +166,7 @@ def prune_command(
 
 
 def _summary(name: str) -> dict[str, Any]:
-    from fucina.llm.runtime.disk import files_of, size_of
+    from fucina.llm.caches import files_of, size_of
     from fucina.llm.sources import registry
 
     return {"name": name, **asdict(registry.require(name)), "cached_bytes": size_of(files_of(name))}

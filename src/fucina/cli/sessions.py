@@ -7,7 +7,7 @@ import typer
 
 from fucina.cli.options import JsonOption, new_group
 from fucina.cli.output import columns, print_json, print_lines, printable
-from fucina.errors import ConflictError, FucinaError, InputError
+from fucina.errors import FucinaError, InputError
 from fucina.progress import log
 
 if TYPE_CHECKING:
@@ -88,11 +88,7 @@ def fork_command(
     """
     from fucina.llm.runtime.sessions import files
 
-    saved = _saved(name)
-    if files.session_path(new_name).exists():
-        raise ConflictError(f"There is already a session named {new_name!r}.")
-    files.write_session(new_name, saved.model, saved.conversation, over=None)
-    files.share_state(name, new_name)
+    files.fork_session(name, _saved(name), new_name)
 
 
 @app.command("rewind")

@@ -245,19 +245,11 @@ def _check_edits(
 ) -> "Gate":
     """An edited kernel is timed only after it has passed, since a wrong one could crash."""
     from fucina.cli.targets import CheckPlan
-    from fucina.evidence.gates import Gate
+    from fucina.evidence.check import gate_of_edits
 
     choices = {workload.job.name: b}
     plan = CheckPlan(workload.device.backend, threads, choices, target, kernels_only=True)
-    results = plan.run(workload)
-    for result in results:
-        if result.outcome == "failed":
-            return Gate("the references", "failed", f"{result.case}: {result.detail}")
-    for result in results:
-        if result.outcome == "could not run":
-            raise InputError(f"The check of {result.case} could not run. {result.detail}")
-    count = sum(not set(result.kernels).isdisjoint(b.edits) for result in results)
-    return Gate("the references", "passed", f"{count} cases ran the edited kernel")
+    return gate_of_edits(plan.run(workload), b.edits)
 
 
 def _lines(sections: "list[Section]") -> list[str]:

@@ -8,13 +8,14 @@ from typing import Any
 from fucina.cluster.shares import Node, Share
 from fucina.errors import InputError
 from fucina.progress import log
+from fucina.storage import expanded
 from fucina.version import VERSION
 
 
 def worker_options(share: Share) -> dict[str, Any]:
     """Return the options of a task or actor. It keeps its files where this program does."""
     home = os.environ.get("FUCINA_HOME")
-    shared = {"FUCINA_HOME": os.path.abspath(os.path.expanduser(home))} if home else {}  # noqa: PTH100, PTH111
+    shared = {"FUCINA_HOME": str(expanded(home).absolute())} if home else {}
     return {"num_cpus": share.threads, "num_gpus": share.gpus, "runtime_env": {"env_vars": shared}}
 
 

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Literal
 
 from fucina.device import Device
 from fucina.device.host import usable_cores
-from fucina.errors import FucinaError
+from fucina.errors import FucinaError, InputError
+from fucina.evidence.gates import Gate
 from fucina.evidence.harness import Harness
 from fucina.evidence.records import without_folders
 from fucina.evidence.variants import Choices
@@ -109,6 +110,18 @@ def run_apart(plan: Plan, tasks: Sequence[Task], processes: int | None = None) -
         for worker in workers:
             worker.stop()
     return [results[index] for index in range(len(tasks))]
+
+
+def gate_of_edits(results: Sequence[Result], edited: Collection[str]) -> Gate:
+    """Judge edited kernels, given by name, by the cases that ran with them."""
+    for result in results:
+        if result.outcome == "failed":
+            return Gate("the references", "failed", f"{result.case}: {result.detail}")
+    for result in results:
+        if result.outcome == "could not run":
+            raise InputError(f"The check of {result.case} could not run. {result.detail}")
+    count = sum(not set(result.kernels).isdisjoint(edited) for result in results)
+    return Gate("the references", "passed", f"{count} cases ran the edited kernel")
 
 
 class _Worker:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fucina.errors import format_bytes
 from fucina.evidence.ab import Comparison
 from fucina.evidence.audit import TIERS, Audit, Trial
 from fucina.evidence.profile import Profile, Row
 from fucina.evidence.statistics import CONFIDENCE, Estimate
 from fucina.evidence.variants import HOST, IDLE
+from fucina.sizes import format_bytes
 
 _SMALL_SHARE = 0.002  # Kernels and copies under this share one row.
 

@@ -1,14 +1,15 @@
 """The forms that each stage of a job can take, and a choice among them."""
 
 import hashlib
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
 from fucina.device import Device, Kernel, Launch, Program
-from fucina.errors import InputError, format_bytes
+from fucina.errors import InputError
+from fucina.sizes import format_bytes
+from fucina.storage import expanded
 
 SOURCE_SUFFIXES = {"cpu": ".c", "cuda": ".cu", "webgpu": ".wgsl"}
 MAX_SOURCE_BYTES = 1 << 20
@@ -151,7 +152,7 @@ class Choices:
             if not value.endswith(suffix := SOURCE_SUFFIXES[backend]):
                 raise InputError(f"A kernel for {backend} is a {suffix} file, not {value}.")
             kernel = self.stage(key).rows[0] if self.get(key) else key
-            edits[kernel] = Edit.read(Path(os.path.expanduser(value)))  # noqa: PTH111 (never raises)
+            edits[kernel] = Edit.read(expanded(value))
         return replace(self, names=names, edits=edits)
 
     def require_kernels(self, names: Collection[str]) -> None:
@@ -215,3 +216,20 @@ class _OneByOne(Program):
 
     def time_launches(self) -> list[float]:
         return [program.time_launches()[0] for program in self._programs]
+
+
+def share_out(
+    flags: Iterable[str], stages: Mapping[str, Sequence[Stage]], backend: str
+) -> dict[str, Choices]:
+    """Give each edit to the jobs that have its stage. One that names a kernel goes to all."""
+    choices = {job: Choices(own) for job, own in stages.items()}
+    for flag in flags:
+        if not names_a_file(flag):
+            raise InputError(
+                f"Every variant is checked, so {flag!r} changes nothing. Here --variant takes "
+                "STAGE=FILE; with a model or a scene, it also takes STAGE=NAME."
+            )
+        owners = [job for job, each in choices.items() if each.get(flag.partition("=")[0])]
+        for job in owners or choices:
+            choices[job] = choices[job].with_flags([flag], backend)
+    return choices

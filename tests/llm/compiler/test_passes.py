@@ -3,11 +3,11 @@ from itertools import combinations
 import pytest
 
 from fucina.errors import UnsupportedError
+from fucina.llm.bench.shapes import SHAPES
 from fucina.llm.compiler.arena import plan_arena
 from fucina.llm.compiler.builder import GraphBuilder
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.families import trace_graph
-from fucina.llm.families.shapes import SHAPES
 
 
 def stages_of(shape):

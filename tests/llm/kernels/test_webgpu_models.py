@@ -9,11 +9,11 @@ from fucina.evidence.limits import Limits as DeviceLimits
 from fucina.evidence.profile import profile
 from fucina.evidence.variants import Choices, Risk
 from fucina.llm.artifact import rounding
-from fucina.llm.bench.shapes import random_engine
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import Shape
 from fucina.llm.evidence.cases import JOB
 from fucina.llm.evidence.rig import random_blocks
 from fucina.llm.evidence.workload import Round, open_model
-from fucina.llm.families.shapes import Shape
 from fucina.llm.formats import IQ2_XXS, Q8_0
 from fucina.llm.gguf import read_gguf
 from fucina.llm.runtime import loading

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fucina.errors import CapacityError, InputError, NumericalError, UnsupportedError
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import SHAPES, Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import SHAPES, Shape
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import GREEDY, Draw, Sampler, Sampling

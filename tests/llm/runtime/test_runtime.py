@@ -5,8 +5,8 @@ import pytest
 
 from fucina.device.cpu import CpuDevice
 from fucina.errors import DeviceError, QueueFullError
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import Shape
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.runtime import Runtime, Serving
 from tests.llm.measures import log_probabilities

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fucina.device.cpu import CCompiler, CpuDevice
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import Shape
 from fucina.llm.runtime.engine import Chunk
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.sampling import GREEDY

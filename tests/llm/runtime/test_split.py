@@ -9,11 +9,11 @@ import pytest
 import fucina
 from fucina.device import host
 from fucina.errors import CapacityError, InputError
-from fucina.llm.bench.shapes import choose_formats
+from fucina.llm.bench.random_weights import choose_formats
+from fucina.llm.bench.shapes import SHAPES
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.compiler.stages import ExpertsStage, QkvStage
 from fucina.llm.families import build_graph
-from fucina.llm.families.shapes import SHAPES
 from fucina.llm.gguf import read_gguf
 from fucina.llm.kernels import backend_for
 from fucina.llm.runtime import loading, parts

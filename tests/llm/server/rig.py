@@ -15,8 +15,8 @@ import httpx
 import openai
 
 from fucina.device import open_device
-from fucina.llm.bench.shapes import random_engine
-from fucina.llm.families.shapes import Shape
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import Shape
 from fucina.llm.runtime.memory import Limits
 from fucina.llm.runtime.runtime import Runtime, Serving
 from fucina.llm.server.app import Server, listen

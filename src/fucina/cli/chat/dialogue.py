@@ -8,7 +8,7 @@ from typing import cast
 from fucina.cli.chat.terminal import Terminal
 from fucina.cli.output import columns
 from fucina.cli.replies import describe_speed
-from fucina.errors import DeviceError, FucinaError, InputError, UnsupportedError, format_bytes
+from fucina.errors import DeviceError, FucinaError, InputError, UnsupportedError
 from fucina.llm.artifact.peek import peek
 from fucina.llm.runtime.generation import Generation
 from fucina.llm.runtime.requests import Options
@@ -20,6 +20,7 @@ from fucina.llm.sources import SourceName
 from fucina.llm.text import Tokenizer, keys
 from fucina.llm.text.channels import Text
 from fucina.progress import log
+from fucina.sizes import format_bytes
 
 _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 _HELP = (

@@ -8,8 +8,8 @@ import typer
 from fucina.cli.options import JsonOption
 from fucina.cli.output import print_result
 from fucina.cli.splat.options import OverwriteOption, SplatsArgument, UpOption, UprightOption
-from fucina.errors import format_bytes
 from fucina.progress import log
+from fucina.sizes import format_bytes
 
 
 def convert_command(

@@ -11,7 +11,8 @@ import numpy as np
 from fucina.device import host
 from fucina.device.base import Device
 from fucina.device.buffer import Array, Buffer, Memory
-from fucina.errors import CapacityError, StorageError, format_bytes
+from fucina.errors import CapacityError, StorageError
+from fucina.sizes import format_bytes
 
 # A forked child must get copies of the pages. Windows has no fork, and would count them twice.
 _OWN_PAGES = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY

@@ -10,7 +10,8 @@ from cuda.bindings import driver as cu
 
 from fucina.device.buffer import Array, round_up
 from fucina.device.cuda.driver import Context, checked
-from fucina.errors import CapacityError, format_bytes
+from fucina.errors import CapacityError
+from fucina.sizes import format_bytes
 
 _COMMIT_BYTES = 32 << 20
 """Mapping takes as long as a decoding step, so reserved memory grows by this much at least."""

@@ -20,7 +20,8 @@ from fucina.device.webgpu.gpu import FEATURES, WORKGROUP_BYTES, WebGpu
 from fucina.device.webgpu.memory import GpuMemory, Stretch
 from fucina.device.webgpu.program import WebGpuProgram
 from fucina.device.webgpu.queue import TRANSFER_BYTES, WORD, Queue
-from fucina.errors import CapacityError, DeviceError, format_bytes
+from fucina.errors import CapacityError, DeviceError
+from fucina.sizes import format_bytes
 
 _LARGEST_PIECE = 2**32 - 2**22
 """Drivers that claim larger buffers cannot all allocate them."""

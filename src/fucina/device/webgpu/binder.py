@@ -15,8 +15,9 @@ from fucina.device.webgpu.memory import GpuMemory
 from fucina.device.webgpu.native import Dispatch
 from fucina.device.webgpu.queue import Queue
 from fucina.device.webgpu.shader import ENTRY_POINT, Binding, Shader
-from fucina.errors import CapacityError, UnsupportedError, format_bytes
+from fucina.errors import CapacityError, UnsupportedError
 from fucina.progress import progress
+from fucina.sizes import format_bytes
 
 MARGIN = 16 * ALIGNMENT
 """Bytes that are bound on each side of a view. A driver may drop a write outside a binding, and

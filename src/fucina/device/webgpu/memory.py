@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from fucina.device.buffer import ALIGNMENT, round_up
 from fucina.device.webgpu.queue import Queue
-from fucina.errors import CapacityError, format_bytes
+from fucina.errors import CapacityError
+from fucina.sizes import format_bytes
 
 _LEAST_COMMITTED = 16 << 20
 

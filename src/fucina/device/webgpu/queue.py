@@ -12,7 +12,8 @@ import wgpu
 
 from fucina.device.buffer import Array, round_up
 from fucina.device.webgpu import native
-from fucina.errors import CapacityError, DeviceError, format_bytes
+from fucina.errors import CapacityError, DeviceError
+from fucina.sizes import format_bytes
 
 WORD = 4
 """Copies start and end on multiples of this many bytes."""

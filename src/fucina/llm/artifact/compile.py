@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fucina.device.host import usable_cores
-from fucina.errors import InputError, StorageError, format_bytes
+from fucina.errors import InputError, StorageError
 from fucina.llm.artifact import presets, record, stream
 from fucina.llm.artifact.plan import Choice, apply_rules, choose_formats
 from fucina.llm.artifact.rules import Rule
@@ -32,6 +32,7 @@ from fucina.llm.sources import (
 from fucina.llm.sources.downloads import missing_bytes
 from fucina.llm.text import keys
 from fucina.progress import log, progress
+from fucina.sizes import format_bytes
 from fucina.storage import require_disk
 
 _QUANTIZATION_VERSION = 2  # llama.cpp's number for today's block layouts

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fucina.device.buffer import Array
-from fucina.errors import FormatError, InputError, StorageError, format_bytes
+from fucina.errors import FormatError, InputError, StorageError
 from fucina.llm.artifact import record
 from fucina.llm.artifact.compile import Blueprint
 from fucina.llm.artifact.stream import Knowledge
@@ -21,6 +21,7 @@ from fucina.llm.formats import F32
 from fucina.llm.gguf import read_gguf
 from fucina.llm.gguf.layout import MAGIC
 from fucina.progress import log
+from fucina.sizes import format_bytes
 
 MAX_BYTES = 2**32
 _SUMS = ".in_sum2"

@@ -8,9 +8,9 @@ from fucina.evidence.limits import read_bandwidth
 from fucina.evidence.records import Machine, Record
 from fucina.evidence.workload import Subject
 from fucina.llm.bench.measure import Speed, Workload, bytes_per_step, measure
-from fucina.llm.bench.shapes import random_engine
+from fucina.llm.bench.random_weights import random_engine
+from fucina.llm.bench.shapes import find_shape
 from fucina.llm.bench.subjects import model_subject, shape_subject
-from fucina.llm.families.shapes import find_shape
 from fucina.llm.gguf import Metadata
 from fucina.llm.kernels.variants import JOB_NAME, choose
 from fucina.llm.runtime.engine import Engine

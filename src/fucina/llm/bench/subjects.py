@@ -2,7 +2,7 @@
 
 from fucina.evidence.workload import Subject, digest_files
 from fucina.llm.artifact import quant_of
-from fucina.llm.families.shapes import Shape
+from fucina.llm.bench.shapes import Shape
 from fucina.llm.gguf import GgufFile
 from fucina.llm.sources import file_path
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fucina.errors import InputError, format_bytes
+from fucina.errors import InputError
 from fucina.llm.artifact import Blueprint
 from fucina.llm.artifact.plan import Choice
 from fucina.llm.calibration.sensitivity import Costs
@@ -13,6 +13,7 @@ from fucina.llm.families import Tensor
 from fucina.llm.formats import Format
 from fucina.llm.gguf.layout import ALIGNMENT, aligned, stored_bytes
 from fucina.llm.quantiser import SEARCHED
+from fucina.sizes import format_bytes
 
 
 class Budget:

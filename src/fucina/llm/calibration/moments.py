@@ -7,11 +7,12 @@ import numpy as np
 from fucina.device import Buffer, Launch, Program
 from fucina.device.buffer import Array
 from fucina.device.cpu.memory import lend
-from fucina.errors import CapacityError, format_bytes
+from fucina.errors import CapacityError
 from fucina.llm.calibration.runner import Runner
 from fucina.llm.compiler.graph import Matrix
 from fucina.llm.quantiser import Quantiser
 from fucina.llm.quantiser.contracts import SPAN
+from fucina.sizes import format_bytes
 
 _LOUDEST = 16.0
 """An input counts for at most so many typical ones. A text's first token can be a million."""

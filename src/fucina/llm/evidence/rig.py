@@ -12,7 +12,7 @@ from fucina.device.buffer import Array, ceil_div
 from fucina.errors import UnsupportedError
 from fucina.evidence.harness import Harness
 from fucina.evidence.variants import Choices
-from fucina.llm.bench.shapes import SCALES
+from fucina.llm.bench.random_weights import SCALES
 from fucina.llm.compiler.graph import Heads
 from fucina.llm.formats import Format
 from fucina.llm.kernels import backend_for, reference

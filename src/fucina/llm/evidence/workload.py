@@ -13,7 +13,8 @@ from fucina.evidence.harness import CheckError, Harness
 from fucina.evidence.variants import Choices, Risk
 from fucina.evidence.workload import Case, Cost, Run, Subject, Workload
 from fucina.llm.artifact import open_artifact
-from fucina.llm.bench import shapes
+from fucina.llm.bench.random_weights import choose_formats, random_weights
+from fucina.llm.bench.shapes import find_shape
 from fucina.llm.bench.subjects import model_subject, shape_subject
 from fucina.llm.compiler.graph import Experts, Graph
 from fucina.llm.compiler.passes import fuse
@@ -22,7 +23,6 @@ from fucina.llm.evidence.cases import JOB, operation_case
 from fucina.llm.evidence.costs import Load, mean_cost
 from fucina.llm.evidence.patterns import describe
 from fucina.llm.families import build_graph
-from fucina.llm.families.shapes import find_shape
 from fucina.llm.formats import Format
 from fucina.llm.gguf import GgufFile
 from fucina.llm.kernels import Backend, backend_for
@@ -70,7 +70,7 @@ def open_model(source: str, quant: str | None, device: Device, work: Round) -> "
 def open_shape(name: str, quant: str | None, device: Device, work: Round) -> "ModelWorkload":
     shape, quant = find_shape(name), (quant or "Q8_0").upper()
     graph = shape.graph()
-    formats = shapes.choose_formats(graph, quant, shape)
+    formats = choose_formats(graph, quant, shape)
     return ModelWorkload(device, work, graph, formats, partial(shape_subject, shape, quant), None)
 
 
@@ -165,7 +165,7 @@ class ModelWorkload(Workload):
     def _load(self, placement: Placement) -> Buffer:
         if self._weights is None:
             file = self._artifact
-            self._weights = deploy(file, placement) if file else shapes.random_weights(placement)
+            self._weights = deploy(file, placement) if file else random_weights(placement)
         return self._weights
 
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fucina.errors import FormatError, StorageError, UnsupportedError, format_bytes
+from fucina.errors import FormatError, StorageError, UnsupportedError
 from fucina.llm.formats import FORMATS, Format
 from fucina.llm.gguf import layout
 from fucina.llm.gguf.layout import TensorInfo
+from fucina.sizes import format_bytes
 
 # Each limit is several times what the largest published models need.
 MAX_HEADER_BYTES = 128 * 2**20

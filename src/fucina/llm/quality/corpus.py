@@ -6,10 +6,11 @@ import reprlib
 import numpy as np
 
 from fucina.device.buffer import Array
-from fucina.errors import FormatError, InputError, StorageError, format_bytes
+from fucina.errors import FormatError, InputError, StorageError
 from fucina.llm.gguf import Metadata
 from fucina.llm.sources import SourceName, file_path
 from fucina.llm.text import backend
+from fucina.sizes import format_bytes
 
 MAX_TEXT_BYTES = 16_000_000
 CHUNK, SHORTEST_CHUNK = 512, 4

@@ -19,7 +19,6 @@ from typing import Any
 from fucina.device import Buffer
 from fucina.device.buffer import Array, round_up
 from fucina.device.host import usable_cores
-from fucina.errors import format_bytes
 from fucina.llm.artifact import check_tensors, rounding
 from fucina.llm.compiler.graph import Matrix, Vector
 from fucina.llm.families import Tensor
@@ -30,6 +29,7 @@ from fucina.llm.kernels.backend import PACK_ROWS
 from fucina.llm.pipeline import in_order
 from fucina.llm.runtime.placement import Placement
 from fucina.progress import log, progress
+from fucina.sizes import format_bytes
 from fucina.storage import atomic_write, cache_dir, require_disk
 from fucina.version import VERSION
 

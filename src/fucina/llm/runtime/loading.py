@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fucina.device import Device, open_device
-from fucina.errors import FormatError, InputError, format_bytes
+from fucina.errors import FormatError, InputError
 from fucina.llm.artifact import Blueprint, discard_damaged, open_artifact, quant_of
 from fucina.llm.compiler.passes import fuse
 from fucina.llm.families import build_graph
@@ -21,6 +21,7 @@ from fucina.llm.sources import Gguf, SourceName, at_revision, locate
 from fucina.llm.sources.location import lasting_name
 from fucina.llm.text import keys
 from fucina.progress import log
+from fucina.sizes import format_bytes
 from fucina.storage import cache_dir, require_disk
 
 _DRAFT_SEQUENCES = 8  # Guessing pays only in small batches.

@@ -9,7 +9,7 @@ import numpy as np
 
 from fucina.device import Buffer, Device
 from fucina.device.buffer import Allocate, Shape, ceil_div, unbacked
-from fucina.errors import CapacityError, InputError, UnsupportedError, format_bytes
+from fucina.errors import CapacityError, InputError, UnsupportedError
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
 from fucina.llm.kernels import Backend
 from fucina.llm.kernels.operations import ADJUSTMENT, PAGE
@@ -17,6 +17,7 @@ from fucina.llm.runtime.caches import CacheLayout
 from fucina.llm.runtime.placement import Placement, weights_of
 from fucina.llm.runtime.split import Offload
 from fucina.llm.runtime.step import Resident, Step
+from fucina.sizes import format_bytes
 
 KV_TYPES: dict[str, type[np.generic]] = {"f16": np.float16, "f32": np.float32, "q8_0": np.uint8}
 MAX_HEAD_SIZE = 512

@@ -8,7 +8,7 @@ import numpy as np
 
 from fucina.device import Buffer, open_device
 from fucina.device.buffer import Array
-from fucina.errors import CapacityError, format_bytes
+from fucina.errors import CapacityError
 from fucina.llm.compiler.graph import Vector
 from fucina.llm.compiler.rotary import frequencies
 from fucina.llm.compiler.stages import DeltaStage, QkvStage, Stage, TurnsStage
@@ -19,6 +19,7 @@ from fucina.llm.runtime.placement import Placement
 from fucina.llm.runtime.split import Offload, choose_split
 from fucina.llm.runtime.state import Home
 from fucina.llm.runtime.step import Step
+from fucina.sizes import format_bytes
 
 _LEAST_CONTEXT = 4096
 """With no context given, stages leave the GPU until it has room for this one."""

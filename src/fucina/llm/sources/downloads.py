@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fucina.errors import format_bytes
 from fucina.progress import log
+from fucina.sizes import format_bytes
 
 
 @dataclass(frozen=True)

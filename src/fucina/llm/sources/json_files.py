@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fucina.errors import FormatError, StorageError, format_bytes
+from fucina.errors import FormatError, StorageError
+from fucina.sizes import format_bytes
 
 MAX_JSON_BYTES = 32 * 2**20
 

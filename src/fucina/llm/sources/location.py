@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fucina.errors import InputError, StorageError
 from fucina.llm.sources import registry
+from fucina.storage import expanded
 
 SourceName = str | os.PathLike[str]
 
@@ -95,7 +96,7 @@ def file_path(name: SourceName) -> Path:
     """Return the path of a file that a user has named, which need not exist."""
     if not isinstance(name, str | os.PathLike) or "\0" in os.fspath(name):
         raise InputError(f"{reprlib.repr(name)} is not the name of a file.")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return expanded(name)
 
 
 def _locate(source: SourceName) -> Location:

@@ -59,19 +59,19 @@ def require(name: str) -> Entry:
     return entry
 
 
-def check_new_name(name: str, replace: bool = False) -> None:
+def check_new_name(name: str, overwrite: bool = False) -> None:
     if not _NAME.fullmatch(name):
         raise InputError(
             f"{reprlib.repr(name)} cannot name a model. Use up to 64 letters and digits, with "
             "'_', '-', '+' or '.' between them, and not a file's name."
         )
-    if not replace and (entry := find(name)):
-        raise InputError(f"{name} already stands for {entry.source}. Add --replace to change it.")
+    if not overwrite and (entry := find(name)):
+        raise InputError(f"{name} already stands for {entry.source}. Add --overwrite to change it.")
 
 
-def register(name: str, entry: Entry, replace: bool = False) -> None:
+def register(name: str, entry: Entry, overwrite: bool = False) -> None:
     with locked(_path().with_suffix(".lock")):
-        check_new_name(name, replace)
+        check_new_name(name, overwrite)
         _write(entries() | {name: entry})
 
 

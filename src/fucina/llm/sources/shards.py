@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from fucina.errors import FormatError, StorageError, format_bytes
+from fucina.errors import FormatError, StorageError
 from fucina.llm.families.tensors import Rows, Tensor
 from fucina.llm.formats import BF16, F16, F32, Format
 from fucina.llm.gguf import TensorInfo
 from fucina.llm.sources.json_files import MAX_JSON_BYTES, parse_json
+from fucina.sizes import format_bytes
 
 _BYTES = [Format(name, -1, 1, 1) for name in ("U8", "F8_E4M3", "F8_E5M2", "F8_E8M0")]
 _READABLE = {format.name: format for format in (F32, F16, BF16, *_BYTES)}

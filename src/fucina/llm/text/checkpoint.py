@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from fucina.errors import FormatError, StorageError, UnsupportedError, format_bytes
+from fucina.errors import FormatError, StorageError, UnsupportedError
 from fucina.llm.families import has_tokenizer_by_class
 from fucina.llm.text import keys, splitting
 from fucina.llm.text.backend import (
@@ -24,6 +24,7 @@ from fucina.llm.text.embedded import embedding_keys
 from fucina.llm.text.keys import TokenType
 from fucina.llm.text.special import control_tokens, end_of_turn_names
 from fucina.progress import log
+from fucina.sizes import format_bytes
 
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",

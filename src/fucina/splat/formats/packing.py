@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 
 from fucina.device.buffer import Array
 from fucina.device.host import available_memory
-from fucina.errors import CapacityError, FormatError, format_bytes
+from fucina.errors import CapacityError, FormatError
+from fucina.sizes import format_bytes
 from fucina.splat import morton
 from fucina.splat.splats import Splats, unit_vectors
 

@@ -16,8 +16,9 @@ from PIL import Image
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from fucina.device.buffer import Array, ceil_div, round_up
-from fucina.errors import FormatError, UnsupportedError, format_bytes
+from fucina.errors import FormatError, UnsupportedError
 from fucina.progress import log
+from fucina.sizes import format_bytes
 from fucina.splat.codebooks import scalar_codebook, vector_codebook
 from fucina.splat.formats import packing
 from fucina.splat.formats.packing import LOG_SCALE_LIMIT, QUAT_LIMIT

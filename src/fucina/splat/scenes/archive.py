@@ -11,8 +11,9 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
-from fucina.errors import CapacityError, FormatError, StorageError, UnsupportedError, format_bytes
+from fucina.errors import CapacityError, FormatError, StorageError, UnsupportedError
 from fucina.progress import progress
+from fucina.sizes import format_bytes
 from fucina.storage import cache_dir, require_disk, workshop
 
 MAX_MEMBERS = 200_000

@@ -13,6 +13,7 @@ from fucina.evidence.variants import Choices, Edit, names_a_file
 from fucina.splat.kernels.variants import stages
 from fucina.splat.scenes import require_resolution
 from fucina.splat.training.recipe import FULL_RUN, Settings
+from fucina.storage import expanded
 
 DEFAULT = "default"
 MAX_RUNS = 10_000
@@ -111,7 +112,7 @@ def _changed(setup: Setup, change: str) -> Setup:
     if key in _NUMBERS and re.fullmatch(r"[0-9]{1,18}", value):
         return replace(setup, **{key.replace("-", "_"): int(value)})  # type: ignore[arg-type]
     if key not in _NUMBERS and names_a_file(change):
-        path = Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (never raises)
+        path = expanded(value).absolute()
         return replace(setup, kernels=(*setup.kernels, f"{key}={path}"))
     # The device is not known here, so a stage's variant need only exist on some backend.
     if any(_offers(Choices(stages(backend)), key, value) for backend in BACKENDS):

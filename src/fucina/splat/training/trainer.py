@@ -8,9 +8,9 @@ import numpy as np
 from fucina.device import Buffer, Device, Program
 from fucina.device.buffer import Array
 from fucina.device.kernel import ContractError
-from fucina.errors import format_bytes
 from fucina.evidence.variants import Choices
 from fucina.progress import log
+from fucina.sizes import format_bytes
 from fucina.splat.kernels.adjustment import Exposures, adjusted_loss
 from fucina.splat.kernels.canvas import Canvas
 from fucina.splat.kernels.launcher import Launcher

@@ -23,9 +23,9 @@ from fucina.errors import (
     InputError,
     StorageError,
     UnsupportedError,
-    format_bytes,
 )
 from fucina.llm.runtime.sessions.conversation import Conversation
+from fucina.sizes import format_bytes
 from fucina.storage import atomic_write, cache_dir, data_dir, locked
 
 FORMAT_VERSION = 1
@@ -131,8 +131,11 @@ def write_session(name: str, model: str, conversation: Conversation, over: str |
     return saved
 
 
-def share_state(name: str, fork: str) -> None:
-    """Let a fork use a session's cached state. That file is never edited, so a link will do."""
+def fork_session(name: str, saved: Saved, fork: str) -> None:
+    """Save a copy under a new name. A cached state is never edited, so a link to it will do."""
+    if session_path(fork).exists():
+        raise ConflictError(f"There is already a session named {fork!r}.")
+    write_session(fork, saved.model, saved.conversation, over=None)
     with suppress(OSError):
         state_path(fork).unlink(missing_ok=True)
         state_path(fork).hardlink_to(state_path(name))
