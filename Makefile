@@ -4,7 +4,7 @@ BIN := .venv/bin
 EXTRAS := .venv/has-cuda,photos,viewer,webgpu,ziglang
 NATIVE = $(shell find src tests -name '*.c' -o -name '*.h' -o -name '*.cu' -o -name '*.cpp')
 
-.PHONY: demo test test-slow lint format bench
+.PHONY: demo test test-ray test-slow lint format bench
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
@@ -12,6 +12,10 @@ demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
 
 test: $(EXTRAS) .venv/has-test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+# Ray gives up if it starts beside other tests on two cores, so this one runs alone.
+test-ray: .venv/has-test .venv/has-ray
+	$(BIN)/pytest -m slow tests/llm/server/replicas -k local_ray_keeps_to_loopback
 
 # Larger real models, Ray, and comparisons with llama.cpp, which takes minutes to build.
 test-slow: $(EXTRAS) .venv/has-test .venv/has-peer .venv/has-ray

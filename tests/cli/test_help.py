@@ -8,19 +8,9 @@ from typing import get_type_hints
 
 import pytest
 
-from tests.cli.tree import COMMANDS, ROOT, examples_in
+from tests.cli.tree import COMMANDS, examples_in, parse
 
 LEAVES = {" ".join(path): each for path, each in COMMANDS.items() if not hasattr(each, "commands")}
-
-
-def parse(words):
-    """Return the values that a real run would get, and run nothing."""
-    command = ROOT
-    while hasattr(command, "commands"):
-        name, *words = words
-        command = command.commands[name]
-    with command.make_context(name, words) as context:
-        return context.params
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=lambda path: " ".join(("fucina", *path)))

@@ -26,3 +26,13 @@ def examples_in(help_text):
     examples = [shlex.split(line) for line in block[1].replace("\\\n", "").splitlines()]
     assert all(words[0] == "fucina" for words in examples), help_text
     return [words[1:] for words in examples]
+
+
+def parse(words):
+    """Return the values that a real run would get, and run nothing."""
+    command = ROOT
+    while hasattr(command, "commands"):
+        name, *words = words
+        command = command.commands[name]
+    with command.make_context(name, words) as context:
+        return context.params

@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.tools import missing
+
 ROOT = Path(__file__).parents[2]
 _INSIDE = "FUCINA_TEST_ISOLATED"
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
@@ -36,7 +38,7 @@ def isolated(test):
 
     def outside(request):
         if importlib.util.find_spec("ray") is None:
-            pytest.skip("needs the ray extra")
+            missing("needs the ray extra")
         try:
             subprocess.run([*_UNSHARE, "true"], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:

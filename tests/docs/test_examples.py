@@ -16,16 +16,15 @@ from contextlib import ExitStack, contextmanager
 import huggingface_hub
 import numpy as np
 import pytest
-import typer
 from PIL import Image
 
 import fucina
-from fucina.cli import app
 from fucina.device import Contract, Grid, Kernel, reads, writes
 from fucina.device.cuda import nvidia_gpu_present
 from fucina.splat.scenes import load_scene
 from fucina.splat.tracer import write_scene
 from fucina.storage import cache_dir
+from tests.cli.tree import parse
 from tests.docs.pages import PAGES, ROOT, blocks, name_of
 from tests.llm.checkpoints import tiny_checkpoint
 from tests.splat.photos.cameras import write_video
@@ -88,6 +87,7 @@ class Desk:
 
     def sh(self, text):
         for line in filter(None, (line.partition(" #")[0].strip() for line in text.splitlines())):
+            assert line.startswith(("pip install", "fucina ")), line
             if line.startswith("pip install"):
                 assert set(re.findall(r"\w+", line.partition("[")[2])) <= extras(), line
             elif self._can_run(line):
@@ -98,7 +98,7 @@ class Desk:
                 else:
                     self._run(command)
             else:
-                parse(line)
+                parse(shlex.split(line)[1:])
 
     def python(self, text):
         self._run([sys.executable, "-c", text.replace(DEFAULT_ADDRESS, self._address)])
@@ -133,15 +133,6 @@ class Desk:
 def extras():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     return set(project["optional-dependencies"])
-
-
-def parse(line):
-    program, *words = shlex.split(line)
-    assert program == "fucina"
-    command = typer.main.get_command(app)
-    while hasattr(command, "commands"):
-        command = command.commands[words.pop(0)]
-    command.make_context(program, words)
 
 
 def follow(page, folder, thorough):

@@ -3,19 +3,13 @@
 import re
 
 import pytest
-import typer
 
-from fucina.cli import app
+from tests.cli.tree import COMMANDS
 from tests.docs.pages import PAGES, ROOT, anchors, links, name_of, spans
 
 README, BENCHMARKS = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
 OTHER_PROGRAMS_FLAGS = {"--tool"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
-
-
-def flags_of(command):
-    own = {flag for option in command.params for flag in option.opts + option.secondary_opts}
-    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
 
 
 def text_of(paths):
@@ -37,7 +31,8 @@ def test_the_readme_lists_every_page():
 
 @each_page
 def test_flags_exist(page):
-    known = flags_of(typer.main.get_command(app)) | {"--help"} | OTHER_PROGRAMS_FLAGS
+    known = {flag for command in COMMANDS.values() for each in command.params for flag in each.opts}
+    known |= {"--help", *OTHER_PROGRAMS_FLAGS}
     if page == BENCHMARKS:
         known |= set(re.findall(r'"(--[\w-]+)"', text_of(ROOT.glob("benchmarks/*.py"))))
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(spans(page)))) <= known

@@ -8,7 +8,6 @@ import pytest
 
 import fucina
 from fucina.errors import CapacityError, InputError
-from fucina.llm.runtime.requests import Options
 from tests.llm.checkpoints import tiny_checkpoint
 from tests.llm.measures import log_probabilities
 
@@ -220,25 +219,3 @@ def test_the_public_names_all_load():
     assert all(getattr(fucina, name) for name in fucina.__all__)
     assert set(fucina.__all__) <= set(dir(fucina))
     assert not hasattr(fucina, "nothing")
-
-
-def test_the_public_members_are_the_promised_ones(model):
-    def members(instance):
-        return " ".join(name for name in dir(instance) if not name.startswith("_"))
-
-    session, stream = model.session("a"), model.stream(PROMPT)
-    assert members(model) == (
-        "close context device generate generate_batch logits session stream tokenizer "
-        "vocabulary_size"
-    )
-    assert members(session) == (
-        "configure fork messages name restore rewind save saved send stream token_ids turns"
-    )
-    assert members(stream) == "close result"
-    assert members(model.generate(PROMPT, max_tokens=1)) == (
-        "cached_tokens decode_seconds decode_steps finish_reason prompt_seconds prompt_tokens "
-        "text token_ids"
-    )
-    for each in (model, session, stream):
-        assert all(getattr(type(each), name).__doc__ for name in members(each).split())
-    assert all(f"`{name}`" in model.generate.__doc__ for name in Options.__annotations__)

@@ -115,6 +115,7 @@ def test_on_two_nodes_a_killed_replica_costs_only_its_requests_in_flight(
         wait_until(lambda: not any(map(is_alive, now)))
 
 
+@pytest.mark.slow
 @isolated
 def test_a_local_ray_keeps_to_loopback_drains_and_leaves_nothing(artifact, tmp_path):
     with command(
