@@ -31,15 +31,18 @@ from tests.splat.photos.cameras import write_video
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ADDRESS = "http://127.0.0.1:8000"
+SHORT_ROUND = "--prompt 8 --decode 2 --depth 0"
 ADDED = {
     "fucina run": "--max-tokens 4",
     "fucina chat": "--max-tokens 4 <<< Hello",
     "fucina serve": "--port 0",
-    "fucina bench": "--repeats 1",
-    "fucina profile": "--seconds 0.1",
-    "fucina ab": "--seconds 0.1",
+    "fucina bench": f"--repeats 1 {SHORT_ROUND}",
+    "fucina profile lego": "--seconds 0.1",
+    "fucina profile model.gguf": f"--seconds 0.1 {SHORT_ROUND}",
+    "fucina ab lego": "--seconds 0.1",
+    "fucina ab model.gguf": f"--seconds 0.1 {SHORT_ROUND}",
     "fucina audit lego": "--budget 1",
-    "fucina audit model.gguf": "--budget 1",
+    "fucina audit model.gguf": f"--budget 1 {SHORT_ROUND}",
     "fucina splat demo": "--steps 10",
     "fucina splat train": "--steps 10 --port 0",
     "fucina splat sweep": "--steps 10",
@@ -55,8 +58,9 @@ EXAMPLES = [page for page in PAGES if {"sh", "python"} & {kind for kind, _ in bl
 def stand_ins(tmp_path_factory):
     """A folder of a hub id's name goes before the hub."""
     folder = tmp_path_factory.mktemp("desk")
-    tiny_checkpoint("llama", folder / "checkpoint", max_position_embeddings=8192, head_dim=32)
-    fucina.compile(folder / "checkpoint", folder / "model.gguf")
+    tiny_checkpoint("llama", folder / "checkpoint", max_position_embeddings=512)
+    tiny_checkpoint("llama", folder / "wide-heads", head_dim=32)  # As q8_0 keys need.
+    fucina.compile(folder / "wide-heads", folder / "model.gguf")
     real = huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
     write_scene(folder / "lego", side=40, views=(12, 3))
     fucina.splat.train(folder / "lego", folder / "trained", steps=50, device="cpu")
