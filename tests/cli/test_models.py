@@ -18,6 +18,8 @@ def test_a_name_runs_its_model_from_any_folder(command, artifact, tmp_path, monk
     assert command("run", "file", *RUN)[:2] == command("run", artifact, *RUN)[:2]
     assert "Model: Q4_0" in command("run", "小", *RUN)[2]
     assert "Model: F16" in command("run", "小", *RUN, "--quant", "F16")[2]
+    for flags in (["--dry-run"], ["-o", "out.gguf"]):
+        assert json.loads(command("compile", "小", "--json", *flags)[1])["quant"] == "Q4_0"
     listed = json.loads(command("models", "list", "--json")[1])
     assert [(m["name"], m["source"], m["quant"]) for m in listed] == [
         ("file", str(artifact), None),

@@ -13,7 +13,6 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.tools import missing
 
@@ -42,7 +41,7 @@ def isolated(test):
         try:
             subprocess.run([*_UNSHARE, "true"], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"no network namespace for Ray: {getattr(error, 'stderr', error)}")
+            missing(f"no network namespace for Ray: {getattr(error, 'stderr', error)}")
         inner = [sys.executable, "-m", "pytest", "-q", "-m", "", request.node.nodeid]
         inner += ["--basetemp", request.getfixturevalue("tmp_path") / "inside"]
         environment = os.environ | {_INSIDE: "1"}

@@ -25,6 +25,7 @@ from fucina.llm.sources import (
     file_path,
     gguf_header,
     locate,
+    registry,
 )
 from fucina.progress import log
 from fucina.sizes import parse_size
@@ -101,7 +102,7 @@ def compile_model(
         if given is not None and _same_file(path, file_path(given)):
             raise InputError(f"{path} is an input of this compile. Choose another output.")
     require_threads(threads)
-    job = _plan(locate(at_revision(source, revision)), recipe)
+    job = _plan(at_revision(source, revision), recipe)
     require_room(job.blueprint.source, path, job.disk_bytes())
     check_source(job.location)
     blueprint = _settle(job, threads)
@@ -115,12 +116,13 @@ def compile_model(
 def preview_model(source: SourceName, recipe: Recipe, threads: int | None = None) -> Report:
     """Describe what `compile_model` would write. Only formats that are measured need weights."""
     require_threads(threads)
-    return describe_blueprint(_settle(_plan(locate(source), recipe), threads))
+    return describe_blueprint(_settle(_plan(source, recipe), threads))
 
 
-def _plan(location: Location, recipe: Recipe) -> _Job:
+def _plan(source: SourceName, recipe: Recipe) -> _Job:
+    location = locate(source)
     size = None if recipe.size is None else parse_size(recipe.size)
-    quant = recipe.quant if size is None else presets.DEFAULT
+    quant = registry.quant_for(source, recipe.quant) if size is None else presets.DEFAULT
     blueprint = preset = plan_artifact(location, quant, parse_rules(recipe.rules))
     if recipe.imatrix is not None:
         blueprint = with_imatrix(blueprint, file_path(recipe.imatrix))

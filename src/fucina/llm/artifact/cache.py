@@ -31,10 +31,8 @@ def open_artifact(
     """Return the checked header of a model that fucina can run.
 
     Before any weights are downloaded or compiled, `admit` sees what is planned, and may raise.
-    Without `quant`, a registered name has the format that it was registered with.
     """
-    if quant is None and (entry := registry.find(source)):
-        quant = entry.quant
+    quant = registry.quant_for(source, quant)
     location = locate(source)
 
     def admit_download(remote: Source) -> None:

@@ -52,6 +52,11 @@ def source_of(name: str) -> str:
     return entry.source if (entry := find(name)) else name
 
 
+def quant_for(name: object, quant: str | None) -> str | None:
+    """Return the format that is asked for, or else the one that the name was registered with."""
+    return entry.quant if quant is None and (entry := find(name)) else quant
+
+
 def require(name: str) -> Entry:
     if (entry := find(name)) is None:
         known = f"The names are {', '.join(names)}." if (names := entries()) else "There are none."
