@@ -13,9 +13,9 @@ demo: .venv/has-$(if $(shell command -v nvidia-smi),cuda,base)
 test: $(EXTRAS) .venv/has-test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-# Ray gives up if it starts beside other tests on two cores, so this one runs alone.
+# Ray gives up if it starts beside other tests on two cores, so these run one at a time.
 test-ray: .venv/has-test .venv/has-ray
-	$(BIN)/pytest -m slow tests/llm/server/replicas -k local_ray_keeps_to_loopback
+	$(BIN)/pytest -m slow tests/cluster tests/llm/server/replicas tests/splat/sweep
 
 # Larger real models, Ray, and comparisons with llama.cpp, which takes minutes to build.
 test-slow: $(EXTRAS) .venv/has-test .venv/has-peer .venv/has-ray

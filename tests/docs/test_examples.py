@@ -51,7 +51,12 @@ ADDED = {
 }
 SERVERS = ("fucina serve", "fucina splat view")
 LENGTHY = ("fucina check", "fucina splat sweep")
-EXAMPLES = [page for page in PAGES if {"sh", "python"} & {kind for kind, _ in blocks(page)}]
+SLOW_PAGES = ("evidence", "quantising", "scheduling", "splat-variants")
+EXAMPLES = [
+    pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
+    for page in PAGES
+    if {"sh", "python"} & {kind for kind, _ in blocks(page)}
+]
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +158,7 @@ def folder(stand_ins, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", EXAMPLES, ids=name_of)
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_the_quick_examples_run_and_the_others_parse(page, folder):
     follow(page, folder, thorough=False)
 
