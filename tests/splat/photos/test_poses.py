@@ -5,6 +5,7 @@ import sys
 from unittest.mock import ANY
 
 import numpy as np
+import pycolmap
 import pytest
 from PIL import Image
 
@@ -30,10 +31,14 @@ def layout(views):
     return distances / distances.mean()
 
 
+def solved(folder):
+    return load_scene(folder / "scene").views("train")
+
+
 def assert_solved(folder, truth):
-    solved = load_scene(folder / "scene").views("train")
-    np.testing.assert_allclose(layout(solved), layout(truth), atol=0.1)
-    assert find_up([view.camera for view in solved]) @ UP > 0.999
+    views = solved(folder)
+    np.testing.assert_allclose(layout(views), layout(truth), atol=0.1)
+    assert find_up([view.camera for view in views]) @ UP > 0.999
 
 
 def test_photographs_alone_get_poses_that_are_kept(flask, tmp_path, caplog):
@@ -60,10 +65,26 @@ def test_photographs_alone_get_poses_that_are_kept(flask, tmp_path, caplog):
         train(tmp_path, tmp_path / "out", **QUICK)
 
 
-def test_so_does_a_video(flask, tmp_path):
+def test_so_does_a_video_and_the_same_each_time(flask, tmp_path):
     video = write_video(tmp_path / "walk.mov", [Image.open(view.path) for view in flask], -90)
-    train(video, tmp_path / "out", **QUICK)
+    for name in ("first", "second"):
+        train(video, tmp_path / name, **QUICK)
+    assert_solved(tmp_path / "first", flask)
+    first, second = (layout(solved(tmp_path / name)) for name in ("first", "second"))
+    np.testing.assert_allclose(first, second, atol=1e-6)
+
+
+def test_a_start_that_spoils_the_lens_is_tried_again(flask, tmp_path, monkeypatch):
+    def mapping(database, images, output, options, real=pycolmap.incremental_mapping, **callbacks):
+        return {} if options.ba_refine_extra_params else real(database, images, output, options)
+
+    monkeypatch.setattr(pycolmap, "incremental_mapping", mapping)
+    for view in flask:
+        shutil.copy(view.path, tmp_path)
+    train(tmp_path, tmp_path / "out", **QUICK)
     assert_solved(tmp_path / "out", flask)
+    (lens,) = pycolmap.Reconstruction(tmp_path / "out" / "scene" / "sparse" / "0").cameras.values()
+    assert 0 < abs(lens.params[-1]) < 0.2
 
 
 @pytest.fixture

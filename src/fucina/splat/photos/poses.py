@@ -18,6 +18,7 @@ from fucina.splat.photos.pairing import choose_pairs
 
 T = TypeVar("T")
 
+_SEED = 0
 _FEATURES = 4096
 _FEATURE_SIDE = 1600
 _MOST_EXTRACTORS = 8  # Each takes about half a gigabyte.
@@ -36,9 +37,8 @@ def solve(
     with _quiet():
         _extract(database, images, groups, threads)
         _match(database, scratch / "pairs.txt", capture.is_video, threads)
-        models = _reconstruct(database, images, scratch, sum(map(len, groups)), threads)
-        model = max(models, key=lambda model: model.num_reg_images(), default=None)
-        if model is None or model.num_reg_images() < LEAST_PHOTOS:
+        model = _place(database, images, scratch, sum(map(len, groups)), threads)
+        if model.num_reg_images() < LEAST_PHOTOS:
             raise InputError(
                 f"The images of {capture.path} could not be placed. Walk around a still, textured "
                 "subject, so that each overlaps the last by two thirds."
@@ -72,30 +72,50 @@ def _match(database: Path, listing: Path, is_video: bool, threads: int) -> None:
         )
     options, listed = pycolmap.FeatureMatchingOptions(), pycolmap.ImportedPairingOptions()
     options.num_threads, listed.match_list_path = threads, listing
+    geometry = pycolmap.TwoViewGeometryOptions()
+    geometry.ransac.random_seed = _SEED
     for batch in _batches("Matching images", pairs, 64 * threads):
         listing.write_text("".join(f"{images[a].name} {images[b].name}\n" for a, b in batch))
-        pycolmap.match_image_pairs(database, options, listed)
+        pycolmap.match_image_pairs(database, options, listed, geometry)
 
 
-def _reconstruct(
+def _place(
     database: Path, images: Path, scratch: Path, count: int, threads: int
-) -> list[pycolmap.Reconstruction]:
+) -> pycolmap.Reconstruction:
+    """Return the largest reconstruction, which may be empty.
+
+    A wide lens needs its distortion fitted from the start. But the first few images can give an
+    absurd one, which no other image then fits. So a second attempt fits it only at the end.
+    """
     options = pycolmap.IncrementalPipelineOptions()
-    options.num_threads, options.random_seed, options.min_model_size = threads, 0, LEAST_PHOTOS
+    options.num_threads, options.random_seed, options.min_model_size = threads, _SEED, LEAST_PHOTOS
     # Adjusting everything less often and less finely saves most of the time, and little else.
     options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.4
     options.ba_global_function_tolerance = options.ba_local_function_tolerance = 1e-5
     options.ba_local_max_refinements, options.ba_global_max_refinements = 1, 2
-    with progress("Placing images", count) as advance:
-        models = pycolmap.incremental_mapping(
-            database,
-            images,
-            scratch / "models",
-            options,
-            initial_image_pair_callback=lambda: advance(2),
-            next_image_callback=lambda: advance(1),
-        )
-    return list(models.values())
+
+    def attempt(label: str) -> pycolmap.Reconstruction:
+        with progress(label, count) as advance:
+            models = pycolmap.incremental_mapping(
+                database,
+                images,
+                scratch / "models",
+                options,
+                initial_image_pair_callback=lambda: advance(2),
+                next_image_callback=lambda: advance(1),
+            )
+        empty = pycolmap.Reconstruction()
+        return max(models.values(), key=lambda model: model.num_reg_images(), default=empty)
+
+    first = attempt("Placing images")
+    if first.num_reg_images() > count // 2:
+        return first
+    adjustment, options.ba_refine_extra_params = options.get_global_bundle_adjustment(), False
+    second = attempt("Placing images again")
+    if second.num_reg_images() <= first.num_reg_images():
+        return first
+    pycolmap.bundle_adjustment(second, adjustment)
+    return second
 
 
 def _level(model: pycolmap.Reconstruction) -> None:
