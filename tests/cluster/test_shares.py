@@ -41,3 +41,8 @@ def test_too_small_a_cluster_is_refused_with_the_numbers(nodes, device, threads,
 def test_threads_that_no_worker_could_start_are_refused(threads):
     with pytest.raises(InputError, match="between 1 and 256"):
         divide([Node(512, 0, 0)], "cpu", threads, wanted=1, needed=1)
+
+
+def test_so_is_a_device_that_none_could_open():
+    with pytest.raises(InputError, match="no device named 'gpu'"):
+        divide(MIXED, "gpu", None, wanted=1, needed=1)

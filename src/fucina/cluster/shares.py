@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fucina.device.cpu.backend import MAX_THREADS
+from fucina.device.selection import require_device_name
 from fucina.errors import CapacityError, InputError
 
 
@@ -42,6 +43,7 @@ def divide(
 
     Fewer than `needed` are refused.
     """
+    require_device_name(device)
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads must be between 1 and {MAX_THREADS}, not {threads}.")
     gpus = int(device == "cuda" or (device == "auto" and any(node.gpus for node in nodes)))

@@ -19,21 +19,25 @@ def open_device(
     return device
 
 
+def require_device_name(name: str) -> None:
+    if name not in ("auto", *BACKENDS, "metal"):
+        names = ", ".join(BACKENDS)
+        raise InputError(f"There is no device named {name!r}. Choose auto, {names} or metal.")
+
+
 def _open(name: str, threads: int | None) -> Device:
+    require_device_name(name)
+    if name == "auto":
+        return _choose(threads)
     if name == "cpu":
         return CpuDevice(threads)
     if name == "cuda":
         from fucina.device.cuda import open_cuda
 
         return open_cuda()
-    if name == "auto":
-        return _choose(threads)
-    if name in ("webgpu", "metal"):
-        from fucina.device.webgpu import open_webgpu
+    from fucina.device.webgpu import open_webgpu
 
-        return open_webgpu("Metal" if name == "metal" else None)
-    names = ", ".join(BACKENDS)
-    raise InputError(f"There is no device named {name!r}. Choose auto, {names} or metal.")
+    return open_webgpu("Metal" if name == "metal" else None)
 
 
 def _choose(threads: int | None) -> Device:
