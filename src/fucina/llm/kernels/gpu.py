@@ -8,7 +8,7 @@ import numpy as np
 from fucina.device import Buffer, reads
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels.backend import Workspace
-from fucina.llm.kernels.terms import Arguments, Constants, Terms, paging_arguments
+from fucina.llm.kernels.terms import Arguments, Constants, Terms, norm_arguments, paging_arguments
 
 PAGE_TABLE = reads("page_table", np.int32, ("table_rows", "table_pages"))
 POOL = "KV", ("pages", "layers", 2, "KV_HEADS", "HEAD_PAGE"), 16
@@ -65,9 +65,8 @@ def input_terms(product: ops.Product) -> Terms:
         "count": product.count,
         "x": product.x,
         "rows": product.rows,
-        "norm_weight": norm.weight if norm else None,
+        **norm_arguments(norm),
         "norm_bias": norm.bias if norm else None,
-        "epsilon": norm.epsilon if norm else 0.0,
     }
 
 

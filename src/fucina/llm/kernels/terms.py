@@ -34,12 +34,16 @@ def paging_arguments(batch: ops.Batch, kv: ops.KvLayer) -> Arguments:
     return batch_arguments(batch) | pages
 
 
+def norm_arguments(norm: ops.Normalisation | None) -> Arguments:
+    """Return all but the bias, which only a layer norm has."""
+    return {"norm_weight": norm.weight if norm else None, "epsilon": norm.epsilon if norm else 0.0}
+
+
 def blend_arguments(op: ops.Blend) -> Arguments:
     return {
         "count": op.count,
         "x": op.x,
-        "norm_weight": op.norm.weight if op.norm else None,
-        "epsilon": op.norm.epsilon if op.norm else 0.0,
+        **norm_arguments(op.norm),
         "gate": op.gate,
         "gate_first": op.gate_first,
         "residual": op.residual,

@@ -10,7 +10,7 @@ from fucina.device.buffer import ceil_div, round_up
 from fucina.device.contract import Operand
 from fucina.llm.kernels.gpu import PAGE_TABLE, POOL, FusedProduct, input_terms, paging_terms
 from fucina.llm.kernels.operations import Weights
-from fucina.llm.kernels.terms import COUNT, Constants, Terms
+from fucina.llm.kernels.terms import COUNT, Constants, Terms, norm_arguments
 from fucina.llm.kernels.webgpu.context import Context, kernel, pool_constants, power_of_two
 from fucina.llm.kernels.webgpu.layout import GROUP
 from fucina.llm.kernels.webgpu.matrices import (
@@ -166,8 +166,7 @@ def _terms(context: Context, job: Job, window: Window) -> Terms:
         "count": product.count,
         "rows": product.rows,
         "x": product.x,
-        "norm_weight": product.norm.weight if product.norm else None,
-        "epsilon": product.norm.epsilon if product.norm else 0.0,
+        **norm_arguments(product.norm),
         "out": product.out,
         "scale": product.scale,
         "cap": product.cap,
