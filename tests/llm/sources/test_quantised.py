@@ -28,6 +28,11 @@ SCHEMES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 def in_fp8(weight, scheme):
     """Return codes, their scales, and the values that both stand for."""
     *outer, rows, columns = weight.shape
@@ -42,7 +47,6 @@ def in_fp8(weight, scheme):
 
 def quantise(folder, scheme, plain=None):
     """Rewrite a checkpoint in FP8, and the one in `plain` with the values of that."""
-    torch.manual_seed(0)
     settings, suffix, _ = SCHEMES[scheme]
     stored = safetensors.torch.load((folder / "model.safetensors").read_bytes())
     values = dict(stored)
@@ -120,7 +124,6 @@ def test_mxfp4_blocks_keep_their_values(tmp_path):
 def test_mxfp4_experts_pass_into_the_artifact_unchanged(tmp_path):
     model = tiny_checkpoint("gpt_oss", tmp_path)
     stored = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
-    torch.manual_seed(0)
     for name in [name for name in stored if name.endswith("_proj") and ".experts." in name]:
         experts, columns, rows = stored.pop(name).shape
         codes = torch.randint(0, 256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
