@@ -1,4 +1,6 @@
 import os
+import random
+import secrets
 import signal
 from pathlib import Path
 
@@ -35,6 +37,12 @@ def fucina_home():
         home = Path(os.environ.get("FUCINA_TEST_HOME", ROOT / "build" / "test-home"))
         patch.setenv("FUCINA_HOME", str(home))
         yield home
+
+
+@pytest.fixture(autouse=True)
+def _seeded_sampling(monkeypatch):
+    """A reply or a session that is given no seed draws the same one in every run of a test."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture(scope="session")
