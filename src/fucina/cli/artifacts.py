@@ -15,6 +15,7 @@ from fucina.cli.options import (
 )
 from fucina.cli.output import columns, print_result
 from fucina.cli.quality import figure_lines
+from fucina.cli.starting import collecting_rarely
 from fucina.errors import InputError
 from fucina.sizes import format_bytes
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _VALUE_WIDTH = 60
 
 
+@collecting_rarely()
 def compile_command(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=MODEL_HELP)],
     output: Annotated[

@@ -1,10 +1,7 @@
 """`fucina run`: one prompt, one streamed reply."""
 
-import gc
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,6 +21,7 @@ from fucina.cli.options import (
     VariantOption,
 )
 from fucina.cli.output import print_json, print_piece
+from fucina.cli.starting import collecting_rarely
 from fucina.errors import InputError
 from fucina.progress import log
 
@@ -35,18 +33,7 @@ if TYPE_CHECKING:
 MAX_PROMPT_BYTES = 32 * 2**20
 
 
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Imports and a vocabulary make many objects that last. Scanning them slows a start."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_collecting_rarely()
+@collecting_rarely()
 def run_command(
     model: ModelArgument,
     prompt: Annotated[
