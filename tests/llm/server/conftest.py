@@ -6,8 +6,11 @@ from tests.llm.text.dialects import FAMILIES
 
 @pytest.fixture(scope="session")
 def troupe():
-    """One server with a puppet for each family, which is served under that family's name."""
-    puppets = {name: Puppet(name) for name in FAMILIES}
+    """One server with a puppet for each family, which is served under that family's name.
+
+    They stream as a GPU does, after each step, so that replies are cut in many places.
+    """
+    puppets = {name: Puppet(name, on_host=False) for name in FAMILIES}
     with serving(puppets) as clients:
         clients.puppets = puppets
         yield clients

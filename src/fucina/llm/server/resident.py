@@ -1,4 +1,4 @@
-"""A loaded model, and the thread that steps it. That thread sends the HTTP loop one note a step."""
+"""A loaded model, and the thread that steps it."""
 
 import asyncio
 import threading
@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 from fucina.errors import DeviceError
 from fucina.llm.runtime.generation import Reply
 from fucina.llm.runtime.runtime import Runtime
 from fucina.llm.runtime.sessions.store import SessionStore
+from fucina.llm.server import courier
 from fucina.llm.server.errors import ApiError, api_error
 from fucina.llm.text.constraint import Vocabulary
 from fucina.llm.text.dialect import Dialect
@@ -87,7 +89,7 @@ class Resident:
         try:
             self._step_until_closed()
         except Exception as error:
-            self._tell(self._fail, error)
+            courier.tell(self._loop, partial(self._fail, error))
             while not self._closing:
                 self._work.wait()
                 self._work.clear()
@@ -108,16 +110,14 @@ class Resident:
 
     def _step_until_closed(self) -> None:
         runtime = self.runtime
+        pause = courier.CPU_PAUSE_SECONDS if runtime.on_host else 0
+        post = courier.Courier(self._loop, self._notify, pause).post
         while not self._closing:
             if not runtime.busy:
                 self._work.wait()
                 self._work.clear()
             elif changed := runtime.advance():
-                self._tell(self._notify, changed)
-
-    def _tell(self, callback: Callable[..., None], argument: object) -> None:
-        with suppress(RuntimeError):  # The loop is gone, after a forced exit.
-            self._loop.call_soon_threadsafe(callback, argument)
+                post(changed)
 
     def _notify(self, replies: Sequence[Reply]) -> None:
         for reply in replies:

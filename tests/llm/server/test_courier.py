@@ -1,0 +1,42 @@
+import asyncio
+
+import pytest
+
+from fucina.llm.server.courier import Courier
+from tests.llm.server.rig import PATIENCE
+
+
+class Reply:
+    def __init__(self, tokens, done=False):
+        self.token_ids, self.done = [0] * tokens, done
+
+
+def rounds(steps, pause, wanted):
+    """Post each step from another thread, and return the first rounds that held any reply."""
+
+    async def run():
+        delivered = asyncio.Queue()
+        courier = Courier(
+            asyncio.get_running_loop(), lambda got: got and delivered.put_nowait(got), pause
+        )
+        for step in steps:
+            await asyncio.to_thread(courier.post, step)
+        return [await asyncio.wait_for(delivered.get(), PATIENCE) for _ in range(wanted)]
+
+    return asyncio.run(run())
+
+
+A, B = Reply(5), Reply(9)
+
+
+def test_with_no_pause_each_step_is_a_round():
+    assert rounds([[A], [A, B], [B]], 0, 3) == [[A], [A, B], [B]]
+
+
+@pytest.mark.parametrize("urgent", [Reply(1), Reply(9, done=True)], ids=["start", "end"])
+def test_steps_within_a_pause_go_together_and_a_start_or_an_end_does_not_wait(urgent):
+    assert rounds([[A], [A, B], [B], [urgent]], 10 * PATIENCE, 2) == [[A], [A, B, urgent]]
+
+
+def test_what_is_held_goes_out_though_no_step_follows():
+    assert rounds([[A], [B]], 0.05, 2) == [[A], [B]]
