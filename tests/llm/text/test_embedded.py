@@ -2,13 +2,13 @@ import json
 
 import tokenizers
 
-from fucina.llm.text import Tokenizer, keys
-from fucina.llm.text.embedded import embedded_json, embedding_keys
+from fucina.llm.text import Tokenizer, backend, keys
+from fucina.llm.text.embedded import embedding_keys, filled_outline
 from tests.llm.text.samples import plain_gguf
 
 
 def whole(metadata):
-    return embedded_json(metadata, keys.OUTLINE)
+    return json.dumps(filled_outline(metadata))
 
 
 def test_an_outline_leaves_out_the_vocabulary_and_gives_back_the_checkpoints_model(case):
@@ -16,6 +16,11 @@ def test_an_outline_leaves_out_the_vocabulary_and_gives_back_the_checkpoints_mod
     original = tokenizers.Tokenizer.from_file(str(case.folder / "tokenizer.json"))
     restored = tokenizers.Tokenizer.from_str(whole(case.metadata))
     assert json.loads(restored.to_str())["model"] == json.loads(original.to_str())["model"]
+
+
+def test_an_outline_builds_what_the_library_reads_from_the_whole_file(case):
+    read = tokenizers.Tokenizer.from_str(whole(case.metadata))
+    assert backend.from_metadata(case.metadata).to_str() == read.to_str()
 
 
 def test_byte_level_merges_are_left_out_too(llama3):

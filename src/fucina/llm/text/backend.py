@@ -1,15 +1,17 @@
 """Build the `tokenizers` object that encodes text, from tokenizer.json or from GGUF's arrays."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 
 from fucina.errors import FormatError, FucinaError, UnsupportedError
 from fucina.llm.text import keys, splitting
-from fucina.llm.text.embedded import embedded_json, embedding_key
+from fucina.llm.text.embedded import embedding_key, filled_outline
 from fucina.llm.text.keys import Metadata, TokenType
 from fucina.llm.text.special import looks_like_control
 
@@ -24,6 +26,14 @@ _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 # GGUF has no key that says so.
 _EATS_SPACE, _LEAVE_SPACE = "<|placeholder1|>", ("<unk>", "<s>", "<|endoftext|>")
 _LONGEST_MERGED_TOKEN = 1024  # Finding a token's merges takes the square of its length.
+_BPE_SETTINGS = (
+    "unk_token",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+    "fuse_unk",
+    "byte_fallback",
+    "ignore_merges",
+)
 
 
 def from_json(text: str, origin: str) -> Backend:
@@ -44,8 +54,10 @@ def from_json(text: str, origin: str) -> Backend:
 
 def from_metadata(metadata: Metadata) -> Backend:
     model = keys.scalar(metadata, keys.MODEL, keys.NO_TOKENIZER)
-    if key := embedding_key(metadata):
-        return from_json(embedded_json(metadata, key), f"The model's {key}")
+    if (key := embedding_key(metadata)) == keys.OUTLINE:
+        return _from_outline(metadata)
+    if key:
+        return from_json(keys.scalar(metadata, key, ""), f"The model's {key}")
     if not keys.has_tokenizer(metadata):
         raise UnsupportedError(
             "The model has no tokenizer, so it takes token ids only. "
@@ -78,6 +90,12 @@ def from_metadata(metadata: Metadata) -> Backend:
     return backend
 
 
+def added_token(fields: Mapping[str, Any]) -> AddedToken:
+    """Return a token as tokenizer.json and tokenizer_config.json declare it."""
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    return AddedToken(fields["content"], **{flag: fields[flag] for flag in flags if flag in fields})
+
+
 def is_byte_level(backend: Backend) -> bool:
     """Whether tokens spell bytes, as GPT-2's do, and not characters, as SentencePiece's do."""
     step = backend.pre_tokenizer
@@ -103,6 +121,19 @@ def _library_errors(origin: str) -> Iterator[None]:
         raise FormatError(
             f"{origin} is damaged: {str(error)[:200]!r}. Download or convert the model again."
         ) from error
+
+
+def _from_outline(metadata: Metadata) -> Backend:
+    """The library takes a vocabulary twice as fast from Python's objects as from JSON."""
+    description, origin = filled_outline(metadata), f"The model's {keys.OUTLINE}"
+    with _library_errors(origin):
+        model, added = description["model"], description["added_tokens"]
+        description.update(model=model | {"vocab": {}, "merges": []}, added_tokens=[])
+        backend = from_json(json.dumps(description), origin)
+        settings = {name: model[name] for name in _BPE_SETTINGS if model.get(name) is not None}
+        backend.model = models.BPE(model["vocab"], model["merges"], **settings)
+        backend.add_tokens([added_token(fields) for fields in added])
+    return backend
 
 
 def _token_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
+from tokenizers import normalizers, pre_tokenizers
 
 from fucina.errors import FormatError, StorageError, UnsupportedError
 from fucina.llm.families import has_tokenizer_by_class
@@ -16,6 +16,7 @@ from fucina.llm.text import keys, splitting
 from fucina.llm.text.backend import (
     BYTE_TOKEN,
     SPACE,
+    added_token,
     from_json,
     is_byte_level,
     sentencepiece_decoder,
@@ -162,17 +163,9 @@ def _content(token: object) -> str | None:
 
 def _add_declared_tokens(backend: Backend, settings: Json, folder: Path) -> None:
     """Add the tokens that the settings declare, and that tokenizer.json may lack."""
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     try:
         declared = settings.get("added_tokens_decoder") or {}
-        backend.add_tokens(
-            [
-                AddedToken(
-                    token["content"], **{flag: token[flag] for flag in flags if flag in token}
-                )
-                for _, token in sorted(declared.items(), key=lambda item: int(item[0]))
-            ]
-        )
+        backend.add_tokens([added_token(declared[index]) for index in sorted(declared, key=int)])
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
         named = [settings.get(name) for name in keys.NAMED_IDS]
         named += extra.values() if isinstance(extra, dict) else extra or []

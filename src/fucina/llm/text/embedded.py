@@ -26,20 +26,20 @@ def embedding_key(metadata: Metadata) -> str | None:
     return next((key for key in (keys.OUTLINE, keys.TOKENIZER_JSON) if key in metadata), None)
 
 
-def embedded_json(metadata: Metadata, key: str) -> str:
-    text = keys.scalar(metadata, key, "")
-    if key != keys.OUTLINE:
-        return text
+def filled_outline(metadata: Metadata) -> dict[str, Any]:
+    """Return the contents of tokenizer.json, with each merge as a pair."""
     try:
-        description = json.loads(text)
+        description: dict[str, Any] = json.loads(keys.scalar(metadata, keys.OUTLINE, ""))
         model = description["model"]
         if isinstance(model["vocab"], int):
             model["vocab"] = _vocabulary(metadata, model["vocab"])
-        if model["merges"] is None:
-            model["merges"] = list(keys.strings(metadata, keys.MERGES))
-        return json.dumps(description)
+        merges = model["merges"]
+        if merges is None:
+            merges = (merge.split(" ") for merge in keys.strings(metadata, keys.MERGES))
+        model["merges"] = list(map(tuple, merges))
+        return description
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise keys.damaged(f"{key} is no outline of a tokenizer.json") from error
+        raise keys.damaged(f"{keys.OUTLINE} is no outline of a tokenizer.json") from error
 
 
 def _vocabulary(metadata: Metadata, count: int) -> dict[str, int]:
