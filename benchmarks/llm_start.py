@@ -51,8 +51,8 @@ def main() -> None:
         rows = {"First: artifact, deployment and kernels": start(run(QUESTION), home)}
         shutil.rmtree(home / "cache" / "kernels")
         rows["Kernels alone"] = start(run(QUESTION), home)
-        rows["Later (median of 5)"] = statistics.median_low(
-            start(run(QUESTION), home) for _ in range(5)
+        rows["Later (median of 21)"] = statistics.median_low(
+            start(run(QUESTION), home) for _ in range(21)
         )
         rows["Later, with a prompt of about 1,000 tokens"] = start(run(LONG_PROMPT), home)
         artifact = next(home.rglob("*.gguf"), Path(args.model))
