@@ -74,9 +74,17 @@ def test_so_does_a_video_and_the_same_each_time(flask, tmp_path):
     np.testing.assert_allclose(first, second, atol=1e-6)
 
 
-def test_a_start_that_spoils_the_lens_is_tried_again(flask, tmp_path, monkeypatch):
+@pytest.mark.parametrize("spoiled", [False, True], ids=["lens held", "lens fitted"])
+def test_an_attempt_with_every_image_but_a_wrong_lens_loses(flask, tmp_path, monkeypatch, spoiled):
     def mapping(database, images, output, options, real=pycolmap.incremental_mapping, **callbacks):
-        return {} if options.ba_refine_extra_params else real(database, images, output, options)
+        models = real(database, images, output, options)
+        if options.ba_refine_extra_params == spoiled:
+            for model in models.values():
+                for lens in model.cameras.values():
+                    lens.focal_length /= 3
+                for point in list(model.point3D_ids())[::2]:
+                    model.delete_point3D(point)
+        return models
 
     monkeypatch.setattr(pycolmap, "incremental_mapping", mapping)
     for view in flask:
@@ -84,7 +92,17 @@ def test_a_start_that_spoils_the_lens_is_tried_again(flask, tmp_path, monkeypatc
     train(tmp_path, tmp_path / "out", **QUICK)
     assert_solved(tmp_path / "out", flask)
     (lens,) = pycolmap.Reconstruction(tmp_path / "out" / "scene" / "sparse" / "0").cameras.values()
+    assert 400 < lens.focal_length < 700
     assert 0 < abs(lens.params[-1]) < 0.2
+
+
+@pytest.mark.slow
+def test_a_whole_walk_gets_its_true_poses(test_data, tmp_path):
+    """Fitting the lens from the start places every frame of this video, and all wrongly."""
+    truth = load_scene(test_data / "flask").views("train")
+    video = write_video(tmp_path / "walk.mov", [Image.open(view.path) for view in truth])
+    train(video, tmp_path / "out", **QUICK | {"max_resolution": 960})
+    np.testing.assert_allclose(layout(solved(tmp_path / "out")), layout(truth), atol=0.2)
 
 
 @pytest.fixture

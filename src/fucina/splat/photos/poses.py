@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -82,10 +83,11 @@ def _match(database: Path, listing: Path, is_video: bool, threads: int) -> None:
 def _place(
     database: Path, images: Path, scratch: Path, count: int, threads: int
 ) -> pycolmap.Reconstruction:
-    """Return the largest reconstruction, which may be empty.
+    """Return the reconstruction that explains most features, which may be empty.
 
     A wide lens needs its distortion fitted from the start. But the first few images can give an
-    absurd one, which no other image then fits. So a second attempt fits it only at the end.
+    absurd one, and then the others fit nowhere, or all in the wrong places. So there are two
+    attempts, of which one fits it only at the end.
     """
     options = pycolmap.IncrementalPipelineOptions()
     options.num_threads, options.random_seed, options.min_model_size = threads, _SEED, LEAST_PHOTOS
@@ -94,28 +96,29 @@ def _place(
     options.ba_global_function_tolerance = options.ba_local_function_tolerance = 1e-5
     options.ba_local_max_refinements, options.ba_global_max_refinements = 1, 2
 
-    def attempt(label: str) -> pycolmap.Reconstruction:
+    adjustment, models = options.get_global_bundle_adjustment(), []
+    for label, from_start in (("Placing images", False), ("Placing them another way", True)):
+        options.ba_refine_extra_params = from_start
         with progress(label, count) as advance:
-            models = pycolmap.incremental_mapping(
+            found = pycolmap.incremental_mapping(
                 database,
                 images,
                 scratch / "models",
                 options,
-                initial_image_pair_callback=lambda: advance(2),
-                next_image_callback=lambda: advance(1),
+                initial_image_pair_callback=partial(advance, 2),
+                next_image_callback=partial(advance, 1),
             )
-        empty = pycolmap.Reconstruction()
-        return max(models.values(), key=lambda model: model.num_reg_images(), default=empty)
+        models += [(model, from_start) for model in found.values()]
+    if not models:
+        return pycolmap.Reconstruction()
+    best, is_fitted = max(models, key=lambda each: _merit(each[0]))
+    if not is_fitted:
+        pycolmap.bundle_adjustment(best, adjustment)
+    return best
 
-    first = attempt("Placing images")
-    if first.num_reg_images() > count // 2:
-        return first
-    adjustment, options.ba_refine_extra_params = options.get_global_bundle_adjustment(), False
-    second = attempt("Placing images again")
-    if second.num_reg_images() <= first.num_reg_images():
-        return first
-    pycolmap.bundle_adjustment(second, adjustment)
-    return second
+
+def _merit(model: pycolmap.Reconstruction) -> tuple[bool, int]:
+    return model.num_reg_images() >= LEAST_PHOTOS, model.compute_num_observations()
 
 
 def _level(model: pycolmap.Reconstruction) -> None:
