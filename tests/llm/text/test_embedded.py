@@ -29,6 +29,7 @@ def test_byte_level_merges_are_left_out_too(llama3):
 
 def test_what_the_arrays_cannot_give_back_is_kept():
     description = {"model": {"vocab": {"a": 0, "b c": 2, "ab c": 3}, "merges": [["a", "b c"]]}}
+    description["added_tokens"] = []
     arrays = {keys.TOKENS: ["a", "[PAD1]", "b c", "ab c"], keys.MERGES: ["a b c"]}
     assert json.loads(whole(arrays | embedding_keys(description, arrays))) == description
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import numpy as np
@@ -151,6 +152,11 @@ def test_bad_text_is_refused(llama3, text, message):
         llama3.embedded.encode(text)
 
 
+def outline(merges=None, added_tokens=()):
+    model = {"type": "BPE", "vocab": 9, "merges": merges}
+    return {keys.OUTLINE: json.dumps({"model": model, "added_tokens": added_tokens})}
+
+
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
@@ -171,7 +177,10 @@ def test_bad_text_is_refused(llama3, text, message):
         ({keys.OUTLINE: '{"model":'}, FormatError, "is no outline"),
         ({keys.OUTLINE: '{"model":[]}'}, FormatError, "is no outline"),
         ({keys.OUTLINE: "[" * 100_000}, FormatError, "is no outline"),
-        ({keys.OUTLINE: '{"model":{"vocab":9,"merges":null}}'}, FormatError, "outline is damaged"),
+        (outline(merges={}), FormatError, "is no outline"),
+        (outline(merges=["ab"]), FormatError, "is no outline"),
+        (outline(added_tokens={}), FormatError, "is no outline"),
+        (outline(), FormatError, "outline is damaged.*out of vocabulary"),
     ],
 )
 def test_inconsistent_metadata_is_refused(llama3, changes, kind, message):

@@ -33,9 +33,12 @@ def filled_outline(metadata: Metadata) -> dict[str, Any]:
         model = description["model"]
         if isinstance(model["vocab"], int):
             model["vocab"] = _vocabulary(metadata, model["vocab"])
-        merges = model["merges"]
-        if merges is None:
-            merges = (merge.split(" ") for merge in keys.strings(metadata, keys.MERGES))
+        if (merges := model["merges"]) is None:
+            merges = [merge.split(" ") for merge in keys.strings(metadata, keys.MERGES)]
+        if not all(
+            isinstance(each, list) for each in (description["added_tokens"], merges, *merges)
+        ):
+            raise TypeError("a list is wanted")
         model["merges"] = list(map(tuple, merges))
         return description
     except (ValueError, KeyError, TypeError, RecursionError) as error:
