@@ -226,7 +226,9 @@ def open_model(args: argparse.Namespace, context: int) -> Runtime:
     engine = random_engine(shape, quant, device, limits)
     if args.stand_in:
         pace(engine, args.clients / args.stand_in)
-    return Runtime(engine, made_up_tokenizer(shape.vocabulary))
+    runtime = Runtime(engine, made_up_tokenizer(shape.vocabulary))
+    runtime.on_host &= not args.stand_in
+    return runtime
 
 
 @contextmanager

@@ -10,7 +10,7 @@ def troupe():
 
     They stream as a GPU does, after each step, so that replies are cut in many places.
     """
-    puppets = {name: Puppet(name, on_host=False) for name in FAMILIES}
+    puppets = {name: Puppet(name, as_gpu=True) for name in FAMILIES}
     with serving(puppets) as clients:
         clients.puppets = puppets
         yield clients

@@ -98,10 +98,10 @@ def command(*arguments, log, key="none"):
 class Puppet:
     """A tiny model with random weights and a family's tokenizer. It says what it is told to."""
 
-    def __init__(self, family="untaught", context=4096, queue=256, metadata=None, on_host=True):
+    def __init__(self, family="untaught", context=4096, queue=256, metadata=None, as_gpu=False):
         self.tokenizer = FAMILIES[family].tokenizer
         self._metadata = FAMILIES[family].metadata | (metadata or {})
-        self._context, self._queue, self._on_host = context, queue, on_host
+        self._context, self._queue, self._as_gpu = context, queue, as_gpu
         self.say(None)
         self.before_step = lambda: None
         self.prompts, self.samplings = [], []
@@ -118,7 +118,7 @@ class Puppet:
         engine = random_engine(TINY, "F32", self.device, limits)
         runtime = Runtime(engine, self._metadata, Serving(queue=self._queue))
         runtime.identity |= {"artifact": "tiny"}
-        runtime.on_host = self._on_host
+        runtime.on_host &= not self._as_gpu
         step, submit = engine.submit, runtime.submit
         engine.submit = lambda chunks: self._step(step, chunks)
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from fucina.llm.server.courier import Courier
-from tests.llm.server.rig import PATIENCE
+from tests.llm.server.rig import HELLO, PATIENCE, Puppet, serving
 
 
 class Reply:
@@ -40,3 +40,14 @@ def test_steps_within_a_pause_go_together_and_a_start_or_an_end_does_not_wait(ur
 
 def test_what_is_held_goes_out_though_no_step_follows():
     assert rounds([[A], [B]], 0.05, 2) == [[A], [B]]
+
+
+def test_a_server_on_the_cpu_pauses_between_chunks_and_loses_no_text(monkeypatch):
+    monkeypatch.setattr("fucina.llm.server.courier.CPU_PAUSE_SECONDS", 10 * PATIENCE)
+    puppet, text = Puppet(), " ".join(["The smith heats the iron."] * 4)
+    puppet.say(text)
+    with serving({"tiny": puppet}) as server:
+        stream = server.openai.chat.completions.create(model="tiny", messages=HELLO, stream=True)
+        chunks = [text for chunk in stream if (text := chunk.choices[0].delta.content)]
+    assert "".join(chunks) == text
+    assert len(chunks) <= 3

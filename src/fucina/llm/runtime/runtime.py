@@ -78,7 +78,7 @@ class Runtime(Requests):
             guessers.append(Draft(draft, draft.plan.context, shared_ids))
         scheduler = Scheduler(engine, Speculator(guessers) if guessers else None)
         self.backend: str = engine.device.backend
-        self.on_host = not engine.asynchronous
+        self.on_host = any(part.device.on_host for part in engine.parts)
         """Whether its steps keep this machine's processor busy."""
         self.name = origin.name if origin else ""
         self._origin = origin

@@ -54,7 +54,7 @@ class Resident:
         await asyncio.wrap_future(self._closed)
 
     def submit(self, replies: Sequence[Reply], watcher: Callable[[], None]) -> None:
-        """Have `watcher` called after each step that changes one of the replies."""
+        """Have `watcher` called soon after steps change any of the replies."""
         if self.fault is not None:
             raise self.fault.copy()
         self.runtime.submit(replies)
