@@ -75,7 +75,9 @@ def test_so_does_a_video_and_the_same_each_time(flask, tmp_path):
 
 
 @pytest.mark.parametrize("spoiled", [False, True], ids=["lens held", "lens fitted"])
-def test_an_attempt_with_every_image_but_a_wrong_lens_loses(flask, tmp_path, monkeypatch, spoiled):
+def test_an_attempt_with_every_image_but_a_wrong_lens_loses(
+    flask, tmp_path, monkeypatch, capfd, spoiled
+):
     def mapping(database, images, output, options, real=pycolmap.incremental_mapping, **callbacks):
         models = real(database, images, output, options)
         if options.ba_refine_extra_params == spoiled:
@@ -94,6 +96,7 @@ def test_an_attempt_with_every_image_but_a_wrong_lens_loses(flask, tmp_path, mon
     (lens,) = pycolmap.Reconstruction(tmp_path / "out" / "scene" / "sparse" / "0").cameras.values()
     assert 400 < lens.focal_length < 700
     assert 0 < abs(lens.params[-1]) < 0.2
+    assert ".cc:" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -113,12 +113,21 @@ def _place(
         return pycolmap.Reconstruction()
     best, is_fitted = max(models, key=lambda each: _merit(each[0]))
     if not is_fitted:
-        pycolmap.bundle_adjustment(best, adjustment)
+        _adjust(best, adjustment)
     return best
 
 
 def _merit(model: pycolmap.Reconstruction) -> tuple[bool, int]:
     return model.num_reg_images() >= LEAST_PHOTOS, model.compute_num_observations()
+
+
+def _adjust(model: pycolmap.Reconstruction, options: pycolmap.BundleAdjustmentOptions) -> None:
+    """`pycolmap.bundle_adjustment` would switch COLMAP's log back on."""
+    everything = pycolmap.BundleAdjustmentConfig()
+    for image in model.reg_image_ids():
+        everything.add_image(image)
+    everything.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+    pycolmap.create_default_bundle_adjuster(options, everything, model).solve()
 
 
 def _level(model: pycolmap.Reconstruction) -> None:
