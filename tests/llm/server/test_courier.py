@@ -48,6 +48,6 @@ def test_a_server_on_the_cpu_pauses_between_chunks_and_loses_no_text(monkeypatch
     puppet.say(text)
     with serving({"tiny": puppet}) as server:
         stream = server.openai.chat.completions.create(model="tiny", messages=HELLO, stream=True)
-        chunks = [text for chunk in stream if (text := chunk.choices[0].delta.content)]
+        chunks = [piece for chunk in stream if (piece := chunk.choices[0].delta.content)]
     assert "".join(chunks) == text
     assert len(chunks) <= 3
