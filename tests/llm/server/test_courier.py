@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import ANY, Mock
 
 import pytest
 
@@ -42,12 +43,13 @@ def test_what_is_held_goes_out_though_no_step_follows():
     assert rounds([[A], [B]], 0.05, 2) == [[A], [B]]
 
 
-def test_a_server_on_the_cpu_pauses_between_chunks_and_loses_no_text(monkeypatch):
-    monkeypatch.setattr("fucina.llm.server.courier.CPU_PAUSE_SECONDS", 10 * PATIENCE)
-    puppet, text = Puppet(), " ".join(["The smith heats the iron."] * 4)
+@pytest.mark.parametrize("as_gpu", [False, True])
+def test_only_a_model_on_the_host_pauses_and_no_text_is_lost(monkeypatch, as_gpu):
+    monkeypatch.setattr("fucina.llm.server.courier.CPU_PAUSE_SECONDS", pause := 10 * PATIENCE)
+    monkeypatch.setattr("fucina.llm.server.courier.Courier", made := Mock(wraps=Courier))
+    puppet, text = Puppet(as_gpu=as_gpu), "The smith heats the iron."
     puppet.say(text)
     with serving({"tiny": puppet}) as server:
         stream = server.openai.chat.completions.create(model="tiny", messages=HELLO, stream=True)
-        chunks = [piece for chunk in stream if (piece := chunk.choices[0].delta.content)]
-    assert "".join(chunks) == text
-    assert len(chunks) <= 3
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == text
+    made.assert_called_once_with(ANY, ANY, 0 if as_gpu else pause)
