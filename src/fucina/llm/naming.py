@@ -10,7 +10,7 @@ def name_model(name: str, model: str, quant: str | None, overwrite: bool) -> reg
     """No weights are downloaded. If `model` is itself a registered name, its entry is copied."""
     registry.check_new_name(name, overwrite)
     known = registry.find(model) or registry.Entry(lasting_name(model))
-    quant = registry.quant_for(model, quant)
+    quant = quant or known.quant
     report = inspect_model(model)
     if report.problem:
         raise UnsupportedError(report.problem)
