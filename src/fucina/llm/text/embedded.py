@@ -33,16 +33,21 @@ def filled_outline(metadata: Metadata) -> dict[str, Any]:
         model = description["model"]
         if isinstance(model["vocab"], int):
             model["vocab"] = _vocabulary(metadata, model["vocab"])
-        if (merges := model["merges"]) is None:
-            merges = [merge.split(" ") for merge in keys.strings(metadata, keys.MERGES)]
-        if not all(
-            isinstance(each, list) for each in (description["added_tokens"], merges, *merges)
-        ):
-            raise TypeError("a list is wanted")
-        model["merges"] = list(map(tuple, merges))
+        _require_list(description["added_tokens"])
+        if model["merges"] is None:
+            pairs = (merge.split(" ") for merge in keys.strings(metadata, keys.MERGES))
+        else:
+            pairs = (_require_list(pair) for pair in _require_list(model["merges"]))
+        model["merges"] = list(map(tuple, pairs))
         return description
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise keys.damaged(f"{keys.OUTLINE} is no outline of a tokenizer.json") from error
+
+
+def _require_list(value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise TypeError("a list is wanted")
+    return value
 
 
 def _vocabulary(metadata: Metadata, count: int) -> dict[str, int]:
