@@ -7,6 +7,8 @@ fucina is timed as `fucina bench` times it: through `generate`, sampling include
 run. Its figures are those of its own benchmark, which leaves sampling out, on an H100 80GB HBM3
 (the build in llama-cpp-python 0.3.38, flash attention, F16 keys and values, micro-batch 2,048), so
 they are shown only on that GPU, and only some cases have one.
+
+After a model's cases comes the memory that it then holds, apart from CUDA's context.
 """
 
 import argparse
@@ -17,8 +19,9 @@ from fucina.device import open_device
 from fucina.llm.bench.measure import Workload, measure
 from fucina.llm.bench.random_weights import random_engine
 from fucina.llm.bench.shapes import SHAPES, Shape
-from fucina.llm.runtime.memory import Limits
+from fucina.llm.runtime.memory import Limits, MemoryPlan
 from fucina.llm.runtime.split import offload_for
+from fucina.sizes import format_bytes
 
 PEER_HARDWARE = "NVIDIA H100 80GB HBM3"
 DECODE = 128
@@ -103,6 +106,14 @@ LIMITS = {"context": 8448, "sequences": 64, "contexts": 3}
 """Enough pages for the deepest case, and for the widest."""
 
 
+def memory_line(plan: MemoryPlan, held: int) -> str:
+    return (
+        f"  holds {format_bytes(held)}; planned: {format_bytes(plan.weight_bytes)} of weights, "
+        f"{format_bytes(plan.kv_bytes + plan.state_bytes)} of keys, values and state, "
+        f"{format_bytes(plan.scratch_bytes)} of scratch"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--shape", choices=ALL_SHAPES)
@@ -120,6 +131,7 @@ def main() -> None:
 
     with open_device("cuda") as device:
         mode = ", deterministic" * options.deterministic
+        free = device.free_bytes()
         print(f"{device.name}, random weights, {options.kv} keys and values{mode}; tokens/s")
         for (shape, quant, size), group in groupby(
             cases, lambda c: (c.shape, c.quant, c.gpu_memory)
@@ -137,6 +149,7 @@ def main() -> None:
                 if case.peer and device.name == PEER_HARDWARE:
                     line += f"   llama.cpp {case.peer:6,}   {rate / case.peer:.2f}×"
                 print(line, flush=True)
+            print(memory_line(engine.plan, free - device.free_bytes()), flush=True)
             del engine  # Its memory is free before the next takes any.
 
 
