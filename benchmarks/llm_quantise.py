@@ -15,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from children import wait_for_peak_bytes
+
 PEER = """
 import os, sys, time, llama_cpp
 source, output, quant, threads = sys.argv[1:]
@@ -27,14 +29,12 @@ print(time.perf_counter() - start)
 
 
 def run(*command):
-    """Return a command's output, its seconds, and its peak resident megabytes (on Linux)."""
+    """Return a command's output, its seconds, and its peak resident megabytes."""
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This failed: {command}")
-    return output, time.perf_counter() - start, round(usage.ru_maxrss * 1024 / 1e6)
+        peak = wait_for_peak_bytes(process)
+    return output, time.perf_counter() - start, round(peak / 1e6)
 
 
 def main():

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from children import wait_for_peak_bytes
+
 QUESTION = "What is the capital of France?"
 LONG_PROMPT = "The smith heats the iron and hammers it on the anvil. " * 70
 
@@ -30,10 +32,7 @@ def start(command: list[str], home: Path) -> tuple[float, float]:
         process.stdout.read(1)
         seconds = time.perf_counter() - began
         process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(process.stderr.read().decode())
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        return seconds, wait_for_peak_bytes(process) / 1e6
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Peak memory of training on far more photographs than the image cache holds. For Linux.
+"""Peak memory of training on far more photographs than the image cache holds.
 
     python benchmarks/splat_photographs.py SCENE --steps 2200 --image-cache 512MiB --device cpu
 
@@ -8,7 +8,6 @@ go to `fucina splat train`.
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from children import wait_for_peak_bytes
 from PIL import Image
 
 from fucina.sizes import format_bytes
@@ -52,12 +52,10 @@ def main():
         decoded = write_scene(Path(folder), load_scene(options.scene).views("train"), options.count)
         command = [sys.executable, "-m", "fucina", "splat", "train", folder, "-o", f"{folder}/out"]
         with subprocess.Popen([*command, *words]) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The training failed.")
+            peak = wait_for_peak_bytes(process)
     print(
         f"{options.count:,} photographs, {format_bytes(decoded)} decoded: "
-        f"a peak of {format_bytes(1024 * usage.ru_maxrss)} resident"
+        f"a peak of {format_bytes(peak)} resident"
     )
 
 
