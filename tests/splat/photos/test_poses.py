@@ -24,6 +24,13 @@ def flask(test_data):
     return load_scene(test_data / "flask").views("train")[:16:2]
 
 
+@pytest.fixture
+def photographs(flask, tmp_path):
+    for view in flask:
+        shutil.copy(view.path, tmp_path)
+    return tmp_path
+
+
 def layout(views):
     """The distances between the cameras, which no choice of axes or units changes."""
     eyes = np.array([view.camera.eye for view in views])
@@ -41,10 +48,9 @@ def assert_solved(folder, truth):
     assert find_up([view.camera for view in views]) @ UP > 0.999
 
 
+@pytest.mark.usefixtures("photographs")
 def test_photographs_alone_get_poses_that_are_kept(flask, tmp_path, caplog):
     caplog.set_level(logging.INFO, "fucina")
-    for view in flask:
-        shutil.copy(view.path, tmp_path)
     texture(size=(400, 304)).save(tmp_path / "unrelated.png")
     train(tmp_path, tmp_path / "out", **QUICK)
     assert "Placed 8 of 9 images" in caplog.text
@@ -74,29 +80,49 @@ def test_so_does_a_video_and_the_same_each_time(flask, tmp_path):
     np.testing.assert_allclose(first, second, atol=1e-6)
 
 
-@pytest.mark.parametrize("spoiled", [False, True], ids=["lens held", "lens fitted"])
-def test_an_attempt_with_every_image_but_a_wrong_lens_loses(
-    flask, tmp_path, monkeypatch, capfd, spoiled
-):
-    def mapping(database, images, output, options, real=pycolmap.incremental_mapping, **callbacks):
+def misplace(monkeypatch, wrong):
+    """Give these attempts a wrong lens and scattered cameras. Return the seeds of all."""
+    attempts, real, random = [], pycolmap.incremental_mapping, np.random.default_rng(0)
+
+    def mapping(database, images, output, options, **callbacks):
         models = real(database, images, output, options)
-        if options.ba_refine_extra_params == spoiled:
-            for model in models.values():
-                for lens in model.cameras.values():
-                    lens.focal_length /= 3
-                for point in list(model.point3D_ids())[::2]:
-                    model.delete_point3D(point)
+        for model in models.values() if len(attempts) in wrong else ():
+            for lens in model.cameras.values():
+                lens.focal_length /= 3
+            for point in list(model.point3D_ids())[::2]:
+                model.delete_point3D(point)
+            for frame in model.reg_frame_ids():
+                model.frame(frame).rig_from_world.translation += 5 * random.standard_normal(3)
+        attempts.append(options.random_seed)
         return models
 
     monkeypatch.setattr(pycolmap, "incremental_mapping", mapping)
-    for view in flask:
-        shutil.copy(view.path, tmp_path)
-    train(tmp_path, tmp_path / "out", **QUICK)
-    assert_solved(tmp_path / "out", flask)
-    (lens,) = pycolmap.Reconstruction(tmp_path / "out" / "scene" / "sparse" / "0").cameras.values()
+    return attempts
+
+
+@pytest.mark.parametrize("wrong", [{0}, {1}, {0, 1}])
+def test_images_are_placed_until_two_attempts_agree(
+    flask, photographs, monkeypatch, capfd, caplog, wrong
+):
+    seeds, out = misplace(monkeypatch, wrong), photographs / "out"
+    train(photographs, out, **QUICK)
+    assert len(seeds) >= 2 + len(wrong)
+    assert seeds[0] != seeds[2]
+    assert_solved(out, flask)
+    (lens,) = pycolmap.Reconstruction(out / "scene" / "sparse" / "0").cameras.values()
     assert 400 < lens.focal_length < 700
     assert 0 < abs(lens.params[-1]) < 0.2
+    assert "may be wrong" not in caplog.text
     assert ".cc:" not in capfd.readouterr().err
+
+
+def test_poses_that_no_attempt_confirms_come_with_a_warning(
+    flask, photographs, monkeypatch, caplog
+):
+    misplace(monkeypatch, wrong={0, 1, 3, 4, 5})
+    train(photographs, photographs / "out", **QUICK)
+    assert "No two of 6 attempts placed the images alike" in caplog.text
+    assert_solved(photographs / "out", flask)
 
 
 @pytest.mark.slow

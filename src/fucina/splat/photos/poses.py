@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +13,9 @@ from fucina.errors import InputError
 from fucina.progress import progress
 from fucina.splat.bearings import Bearings
 from fucina.splat.camera import Camera
-from fucina.splat.photos.capture import LEAST_PHOTOS, Capture
+from fucina.splat.photos.capture import Capture
 from fucina.splat.photos.pairing import choose_pairs
+from fucina.splat.photos.placing import place
 
 T = TypeVar("T")
 
@@ -38,8 +38,8 @@ def solve(
     with _quiet():
         _extract(database, images, groups, threads)
         _match(database, scratch / "pairs.txt", capture.is_video, threads)
-        model = _place(database, images, scratch, sum(map(len, groups)), threads)
-        if model.num_reg_images() < LEAST_PHOTOS:
+        model = place(database, images, scratch, sum(map(len, groups)), threads)
+        if model is None:
             raise InputError(
                 f"The images of {capture.path} could not be placed. Walk around a still, textured "
                 "subject, so that each overlaps the last by two thirds."
@@ -78,56 +78,6 @@ def _match(database: Path, listing: Path, is_video: bool, threads: int) -> None:
     for batch in _batches("Matching images", pairs, 64 * threads):
         listing.write_text("".join(f"{images[a].name} {images[b].name}\n" for a, b in batch))
         pycolmap.match_image_pairs(database, options, listed, geometry)
-
-
-def _place(
-    database: Path, images: Path, scratch: Path, count: int, threads: int
-) -> pycolmap.Reconstruction:
-    """Return the reconstruction that explains most features, which may be empty.
-
-    A wide lens needs its distortion fitted from the start. But the first few images can give an
-    absurd one, and then the others fit nowhere, or all in the wrong places. So there are two
-    attempts, of which one fits it only at the end.
-    """
-    options = pycolmap.IncrementalPipelineOptions()
-    options.num_threads, options.random_seed, options.min_model_size = threads, _SEED, LEAST_PHOTOS
-    # Adjusting everything less often and less finely saves most of the time, and little else.
-    options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.4
-    options.ba_global_function_tolerance = options.ba_local_function_tolerance = 1e-5
-    options.ba_local_max_refinements, options.ba_global_max_refinements = 1, 2
-
-    adjustment, models = options.get_global_bundle_adjustment(), []
-    for label, from_start in (("Placing images", False), ("Placing them another way", True)):
-        options.ba_refine_extra_params = from_start
-        with progress(label, count) as advance:
-            found = pycolmap.incremental_mapping(
-                database,
-                images,
-                scratch / "models",
-                options,
-                initial_image_pair_callback=partial(advance, 2),
-                next_image_callback=partial(advance, 1),
-            )
-        models += [(model, from_start) for model in found.values()]
-    if not models:
-        return pycolmap.Reconstruction()
-    best, is_fitted = max(models, key=lambda each: _merit(each[0]))
-    if not is_fitted:
-        _adjust(best, adjustment)
-    return best
-
-
-def _merit(model: pycolmap.Reconstruction) -> tuple[bool, int]:
-    return model.num_reg_images() >= LEAST_PHOTOS, model.compute_num_observations()
-
-
-def _adjust(model: pycolmap.Reconstruction, options: pycolmap.BundleAdjustmentOptions) -> None:
-    """`pycolmap.bundle_adjustment` would switch COLMAP's log back on."""
-    everything = pycolmap.BundleAdjustmentConfig()
-    for image in model.reg_image_ids():
-        everything.add_image(image)
-    everything.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
-    pycolmap.create_default_bundle_adjuster(options, everything, model).solve()
 
 
 def _level(model: pycolmap.Reconstruction) -> None:
