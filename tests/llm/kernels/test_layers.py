@@ -38,6 +38,24 @@ def test_blend(rig, width, run, gate_width, added, count):
     rig.expect_rows(out, expected * 0.7 * (-1.5 if run else 1))
 
 
+@pytest.mark.parametrize("device", ["cpu", "simulated", "cuda", "webgpu"], indirect=True)
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8], ids=["f16", "q8_0"])
+def test_the_pool_hides_neither_a_nan_nor_a_value_past_its_range(rig, dtype):
+    heads, step, plain = Heads(1, 1, 32), Sequences(rig, [(40, 1)]), rig.affine(F16, 32, 32)[0]
+    inputs = step.batch, rig.rows(rig.normal(1, 32)), rig.norm("rms", 32)[0]
+    for fault in (np.nan, 1e7, -np.inf):
+        bias = np.where(np.arange(32) == 5, fault, 0).astype(np.float32)
+        faulty = replace(plain, bias=rig.upload(bias))
+        layer = step.upload_pool(np.nan_to_num(step.empty_pool(heads), nan=1), heads, dtype)
+
+        rig.execute(ops.ProjectQkv(*inputs, plain, plain, faulty, None, layer, rig.output(1, 32)))
+
+        with np.errstate(invalid="ignore"):
+            ((key, value),) = step.read_pool(layer)[step.slots(step.sequences, step.positions)]
+        assert np.isfinite(key).all()
+        assert not np.isfinite(value.ravel()[5]), fault
+
+
 def test_partial_and_scaled_turns(rig):
     frequencies, step = rig.rng.random(9), Sequences(rig, [(0, 2), (70, 2)])
     out = rig.output(4, 24)
@@ -59,6 +77,13 @@ def test_sigmoid_of_a_single_row(rig, count):
     x, out = 2 * rig.normal(count, 64), rig.output(count, 1)
     rig.execute(ops.Product(rig.count(count), rig.rows(x), affine, out, activation="sigmoid"))
     rig.expect_rows(out, reference.activate(apply(x), "sigmoid"))
+
+
+def test_a_sigmoid_hides_no_nan(rig):
+    affine = replace(rig.affine(F32, 1, 64)[0], bias=rig.upload(np.float32([np.nan])))
+    x, out = rig.rows(rig.normal(1, 64)), rig.upload(np.zeros((rig.capacity(1), 1), np.float32))
+    rig.execute(ops.Product(rig.count(1), x, affine, out, activation="sigmoid"))
+    assert np.isnan(rig.device.read(out)[0, 0])
 
 
 @pytest.mark.parametrize("chunks", [[(70, 1)], [(29, 37), (0, 1)]], ids=["one", "mixed"])

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from fucina.evidence.harness import Harness
@@ -15,7 +14,7 @@ from fucina.llm.evidence.patterns import ANY, BATCH, affine, kv, norm, weights
 from fucina.llm.formats import F16, F32, Q4_0, Q6_K, Q8_0
 from fucina.llm.kernels import operations as ops
 from fucina.llm.kernels import webgpu as package
-from tests.llm.kernels.rig import Rig, Sequences
+from tests.llm.kernels.rig import Rig
 from tests.llm.kernels.test_sampling import sample
 
 CASES = list(JOB.cases("webgpu"))
@@ -24,7 +23,7 @@ ONE, MANY = [(40, 1)], [(0, 9), (30, 3)]
 
 def is_quick(case):
     """Of all kernels, those with several F32 matrices take longest to compile."""
-    return case.name.count("F32") < 3 and set(case.variants.values()) <= {"q8_0"}
+    return case.name.count("F32") < 3 and set(case.variants.values()) <= {"q8_0", "converted"}
 
 
 def run_cases(device, cases):
@@ -108,18 +107,3 @@ def test_the_longest_search_of_a_large_vocabulary(webgpu):
     """A software adapter ends an invocation's loops after 65,535 turns."""
     rig = Rig(webgpu)
     sample(rig, rig.normal(2, 262144), [(7, 1.3, 2.0)], top_k=5000, top_p=0.9)
-
-
-@pytest.mark.parametrize("dtype", [np.float16, np.uint8], ids=["f16", "q8_0"])
-def test_values_past_the_range_of_the_pool_are_not_clamped(webgpu, dtype):
-    rig, heads = Rig(webgpu), Heads(1, 1, 32)
-    step, plain = Sequences(rig, ONE), rig.affine(F16, 32, 32)[0]
-    huge = replace(plain, bias=rig.upload(np.full(32, 1e7, np.float32)))
-    layer = step.upload_pool(np.nan_to_num(step.empty_pool(heads), nan=1), heads, dtype)
-    inputs = step.batch, rig.rows(rig.normal(1, 32)), rig.norm("rms", 32)[0]
-
-    rig.execute(ops.ProjectQkv(*inputs, plain, plain, huge, None, layer, rig.output(1, 32)))
-
-    ((key, value),) = step.read_pool(layer)[step.slots(step.sequences, step.positions)]
-    assert np.isfinite(key).all()
-    assert not np.isfinite(value).any()

@@ -80,9 +80,6 @@ fn biases(matrix: u32, expert: u32, first_row: u32) -> vec4f {
     return vec4f();
 }
 
-// `min` and `max` might drop a NaN, and so hide it. These let it through.
-fn at_most(x: vec4f, bound: f32) -> vec4f { return select(x, vec4f(bound), x > vec4f(bound)); }
-
 fn within(x: vec4f, bound: f32) -> vec4f { return -at_most(-at_most(x, bound), bound); }
 
 // One of these is the ACTIVATION.

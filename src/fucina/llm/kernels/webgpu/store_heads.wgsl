@@ -17,15 +17,17 @@ const QUARTETS = HEAD_SIZE / 4;
 #if KV_BITS == 8
 #view pool: atomic<u32>
 
-var<workgroup> peaks: array<f32, THREADS>;
+var<workgroup> peaks: array<u32, THREADS>;
 
 // Every thread must call it. Eight of them have a block.
 fn store_codes(quartet: vec4f, token: u32, head: u32) {
-    peaks[thread] = max_of(abs(quartet));
+    let sizes = magnitude_bits(quartet);
+    peaks[thread] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
     workgroupBarrier(); // The peaks are whole.
     if (thread >= QUARTETS) { return; }
-    var peak = 0f;
-    for (var i = 0u; i < 8; i++) { peak = max(peak, peaks[thread / 8 * 8 + i]); }
+    var peak_bits = 0u;
+    for (var i = 0u; i < 8; i++) { peak_bits = max(peak_bits, peaks[thread / 8 * 8 + i]); }
+    let peak = bitcast<f32>(peak_bits);
 
     let position = u32(op.positions[token]);
     let start = head_page(token, position / PAGE, head);
