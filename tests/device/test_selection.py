@@ -26,6 +26,12 @@ def test_auto_says_what_it_chose_and_why_not_the_gpu(monkeypatch, caplog, error)
         open_device("cuda")
 
 
+@pytest.mark.parametrize(("capability", "words"), [((9, 0), "tested"), ((8, 9), "never on sm_89")])
+def test_a_gpu_says_whether_its_kind_has_run(simulated, monkeypatch, capability, words):
+    monkeypatch.setattr(simulated, "capability", capability)
+    assert words in simulated.standing
+
+
 def test_other_devices_are_refused_by_name():
     with pytest.raises(InputError, match=r"no device named 'tpu'\. Choose auto, cpu, cuda"):
         open_device("tpu")
@@ -65,6 +71,7 @@ def test_auto_takes_a_strong_or_named_gpu_and_never_software(
     with caplog.at_level(logging.INFO, "fucina"), open_device("auto", 1) as device:
         assert device.backend == chosen
         assert ("`--device webgpu` takes it" in caplog.text) == (chosen == "cpu")
+        assert ("`fucina check --device webgpu`" in caplog.text) == (chosen == "webgpu")
 
 
 def test_an_adapter_that_is_not_there_is_refused_with_those_that_are(only_webgpu, monkeypatch):

@@ -149,11 +149,11 @@ class UncompiledCpu(Uncompiled, CpuDevice):
 
 
 class UncompiledWebGpu(Uncompiled, WebGpu):
-    backend, api, most_threads = "webgpu", "Vulkan", 256
+    backend, api, most_threads = "webgpu", "Metal", 256
     features, lanes = frozenset(FEATURES), range(4, 129)
 
     def _blocks(self, launch):
-        pass
+        assert launch.grid.threads <= self.most_threads, launch.kernel.name
 
 
 def contracts_in_the_package():
@@ -185,8 +185,9 @@ def test_every_kernel_and_variant_in_the_package_has_a_case():
         launched |= here
     for job in jobs().values():
         stages, cases = job.stages("webgpu"), list(job.cases("webgpu"))
-        for case in cases:
-            launched.update(Task(job, case, Choices(stages)).run(UncompiledWebGpu()).kernels)
+        results = [Task(job, case, Choices(stages)).run(UncompiledWebGpu()) for case in cases]
+        assert [result for result in results if result.outcome != "compiled"] == []
+        launched.update(kernel for result in results for kernel in result.kernels)
         named = {pair for case in cases for pair in case.variants.items()}
         assert {(s.name, v.name) for s in stages for v in s.variants[1:]} <= named
     assert contracts_in_the_package() - launched == set()

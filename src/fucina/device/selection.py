@@ -43,6 +43,8 @@ def _open(name: str, threads: int | None) -> Device:
 def _choose(threads: int | None) -> Device:
     device = _usable_cuda() or _usable_webgpu() or CpuDevice(threads)
     log.info("Device: %s (%s)", device.backend, device.name)
+    if device.backend == "webgpu":  # It has run on few kinds of GPU, and nobody asked for it.
+        log.info("%s", device.standing)
     return device
 
 

@@ -21,6 +21,15 @@ class Gpu(Device):
         """Whether kernels may use `warpgroup_mma`."""
         return self.hopper and self.capability == (9, 0)
 
+    @property
+    def standing(self) -> str:
+        if self.capability == (9, 0):
+            return "The kernels are tested and measured on Hopper, on Linux."
+        return (
+            "The kernels have run only on Hopper, also with its features off, and never on "
+            f"sm_{self.capability[0]}{self.capability[1]}. `fucina check` tests them here."
+        )
+
     def _blocks(self, launch: Launch) -> tuple[int, int, int]:
         """Return the three dimensions of a launch's grid, which must be within the limits."""
         grid = launch.grid

@@ -15,7 +15,7 @@ MOST_BUFFERS = 29
 """Apple's limits, which hold on every adapter. Of 31 buffers, two are for sizes and scalars."""
 
 _STANDINGS = {
-    "Vulkan": "Its kernels have passed their checks through Vulkan, on lavapipe and an H100.",
+    "Vulkan": "Its kernels have passed on lavapipe and an H100, and were tried on no other GPU.",
     "Metal": "Its kernels have never been run on Metal, only through Vulkan.",
 }
 
