@@ -160,6 +160,17 @@ def test_the_output_never_replaces_its_source_or_a_folder(checkpoint, output):
         fucina.compile(checkpoint, output.parent)
 
 
+def test_the_output_replaces_a_model_or_an_empty_file_and_nothing_else(checkpoint, output):
+    (notes := output.with_name("notes")).parent.mkdir(exist_ok=True)
+    notes.write_text("Mine")
+    with pytest.raises(InputError, match="exists, and is no GGUF file"):
+        fucina.compile(checkpoint, notes)
+    assert notes.read_text() == "Mine"
+    notes.write_text("")
+    sizes = [fucina.compile(checkpoint, notes, quant).stat().st_size for quant in ("F16", "Q8_0")]
+    assert sizes[0] > sizes[1] > 0
+
+
 def test_too_little_disk_is_refused_before_any_work(checkpoint, output, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=50_000))
     with pytest.raises(CapacityError, match=r"needs \d+\.\d kB, but its disk has 50\.0 kB free"):

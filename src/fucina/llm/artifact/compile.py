@@ -19,7 +19,7 @@ from fucina.llm.artifact.rules import Rule
 from fucina.llm.artifact.verify import check_tensors
 from fucina.llm.families.tensors import Rows
 from fucina.llm.gguf import Metadata, TensorInfo, gguf_size, lay_out, write_gguf
-from fucina.llm.gguf.layout import ALIGNMENT_KEY
+from fucina.llm.gguf.layout import ALIGNMENT_KEY, MAGIC
 from fucina.llm.sources import (
     Gguf,
     Location,
@@ -192,12 +192,22 @@ def _require_room(source: Source, path: Path, size: int) -> None:
         file.exists() and path.samefile(file) for file in source.files.values()
     ):
         raise InputError(f"{path} is the source of this compile. Choose another output.")
+    if path.exists() and not _is_replaceable(path):
+        raise InputError(f"{path} exists, and is no GGUF file. Choose another output.")
     if fetched := missing_bytes(source.downloads):
         cache = source.downloads[0].path
         require_disk(cache, fetched)
         if _disk(path) == _disk(cache):
             size += fetched
     require_disk(path, size)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An older model is, even a damaged one, and so is an empty file."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) in (MAGIC, b"")
 
 
 def _disk(path: Path) -> int:
