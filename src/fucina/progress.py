@@ -36,3 +36,13 @@ def progress(label: str, total: int) -> Iterator[Advance]:
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total, note="")
         yield lambda amount, note="": bar.update(task, advance=amount, note=note)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the notices of every thread, for work that will be done again aloud."""
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before

@@ -22,7 +22,8 @@ SWEEP = """{"version": 1, "runs": [
  {"run": {"scene": "lego", "variant": "antialias", "seed": 1, "source": "/scenes/lego",
           "setup": {"steps": 7000, "max_splats": 9000, "max_resolution": 400, "exposure": false,
                     "antialias": true, "kernels": ["sort=host"], "edits": [],
-                    "background": "black"}},
+                    "background": "black", "scored_resolution": 800},
+          "views": "0f"},
   "score": {"psnr": 30.5, "ssim": 0.9, "splats": 8000, "seconds": 2.5, "first_step": 40,
             "device": "cpu"},
   "error": null}]}"""

@@ -28,9 +28,11 @@ def choose(job: str, stages: Sequence[Stage], device: Device, flags: Iterable[st
     offered = {(stage.name, variant.name) for stage in stages for variant in stage.variants}
     if gone := [pair for pair in stored.items() if pair not in offered]:
         log.warning("This release lacks the stored variant %s. Audit again.", _listed(gone))
-    if kept := [pair for pair in stored.items() if pair in offered]:
-        log.info("Variants from an audit: %s (`fucina audit --reset` drops them)", _listed(kept))
-    return Choices(stages, dict(kept)).with_flags(flags, device.backend)
+    kept = dict(pair for pair in stored.items() if pair in offered)
+    choices = Choices(stages, kept).with_flags(flags, device.backend)
+    if used := [(stage, name) for stage, name in kept.items() if choices[stage] == name]:
+        log.info("Variants from an audit: %s (`fucina audit --reset` drops them)", _listed(used))
+    return choices
 
 
 def store(job: Job, device: Device, accepted: Mapping[str, str]) -> dict[str, str]:

@@ -11,10 +11,14 @@ import psutil
 import pytest
 
 from fucina.errors import InputError
-from fucina.splat import train
+from fucina.evidence import stored
+from fucina.splat import load, train
+from fucina.splat.evaluation import evaluate
+from fucina.splat.evidence import JOB
+from fucina.splat.scenes import load_scene
 from fucina.splat.sweep.in_turn import in_turn
 from fucina.splat.sweep.plan import Setup, plan_runs
-from fucina.splat.sweep.work import Workplace
+from fucina.splat.sweep.work import Workplace, perform
 from fucina.splat.training.checkpoint import load_checkpoint
 from tests.cluster.rig import isolated, raylet_of, two_nodes
 
@@ -91,6 +95,22 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     figures += [f"{score['seconds']:.1f}+", "1", "+0.00", "+0.0000", "1.00×", "-"]
     assert table.splitlines()[-1].split() == ["(mean)", "max-splats=400", "1/1", *figures]
     assert (folder / "log.txt").read_text().count("Process") == 3
+
+
+def test_a_run_ignores_an_audits_choices_and_is_scored_at_the_sweeps_resolution(
+    small_scene, tmp_path, monkeypatch, cpu
+):
+    monkeypatch.setattr(stored, "_path", lambda: tmp_path / "variants.json")
+    stored.store(JOB, cpu, {"ssim": "separate"})
+    runs = plan_runs([small_scene], ["max-resolution=16"], 1, Setup(5))
+    (tmp_path / "sweep.json").touch()
+    score = perform(runs[0], Workplace(tmp_path, "cpu", 1)).score
+
+    folder, views = tmp_path / runs[0].place, load_scene(small_scene).views("test")
+    assert "from an audit" not in (folder / "log.txt").read_text()
+    assert score.psnr == pytest.approx(
+        evaluate(cpu, load(folder / "splats.ply"), views, "white").psnr
+    )
 
 
 def test_a_missing_device_is_one_error_before_any_run(small_scene, tmp_path):

@@ -1,6 +1,7 @@
 """Variants, the ledger and the table's arithmetic. Nothing is trained."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def test_variants_change_the_common_settings_and_have_folders_of_their_own(tmp_p
     plain, changed, edited, *later = runs_of("a", variants, seeds=2, max_splats=9)
     assert plain.setup == Setup(max_splats=9)
     assert changed.setup == Setup(7, 9, antialias=True, kernels=("launch=single",))
-    assert changed.place == Path("a/steps=7,antialias,launch=single/seed-0")
+    assert changed.place == Path("a/antialias,launch=single,steps=7/seed-0")
     assert len(edited.place.parts) == 3
     assert [run.seed for run in later] == [1, 1, 1]
     kernel.write_text("int y;")
@@ -85,6 +86,24 @@ def test_a_folder_keeps_its_scores_and_goes_on_only_as_it_began(tmp_path):
     sweep(runs_of("b"), place, runner, resume=True)
     assert sweep(runs_of("ab"), place, runner, resume=True) == read_ledger(tmp_path)
     assert done == ["a", "b"]
+
+
+def test_a_scene_whose_views_have_changed_is_neither_resumed_nor_quietly_compared(
+    small_scene, tmp_path
+):
+    scene, place = shutil.copytree(small_scene, tmp_path / "a"), Workplace(tmp_path, "cpu", 1)
+    (run,) = runs_of([scene])
+    earlier = sweep([run], place, lambda *_: (scored(run, 20) for _ in "a"), resume=False)
+    assert differences(runs_of([shutil.copytree(scene, tmp_path / "moved" / "a")]), earlier) == []
+
+    (scene / "transforms_test.json").unlink()
+    with pytest.raises(InputError, match="began on other views"):
+        sweep(runs_of([scene]), place, None, resume=True)
+    assert differences(runs_of([scene]), earlier) == ["has other views of a"]
+    assert "views have changed since" in perform(run, place).error
+
+    shutil.rmtree(scene)
+    assert sweep(runs_of([scene]), place, None, resume=True) == earlier
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def sweep_command(
         --variant default --variant antialias --seeds 2
     """
     from fucina.splat.evaluation import background_level
+    from fucina.splat.scenes import require_resolution
     from fucina.splat.sweep.in_turn import in_turn
     from fucina.splat.sweep.ledger import ledger_fields, read_ledger
     from fucina.splat.sweep.on_ray import on_ray
@@ -80,7 +81,7 @@ def sweep_command(
     from fucina.splat.sweep.work import Workplace
 
     background_level(background)
-    base = Setup(steps, max_splats, max_resolution, background=background)
+    base = Setup(steps, max_splats, require_resolution(max_resolution), background=background)
     runs = plan_runs(scenes, variants or (), seeds, base)
     earlier = [] if against is None else read_ledger(against)
     if against is not None:

@@ -10,7 +10,7 @@ from fucina.splat.arguments import as_whole
 from fucina.splat.scenes.archive import is_archive, unpacked
 from fucina.splat.scenes.colmap import find_models, read_colmap
 from fucina.splat.scenes.images import PhotoFinder
-from fucina.splat.scenes.scene import Points, Scene, View, largest_sides, spread
+from fucina.splat.scenes.scene import Points, Scene, View, digest_views, largest_sides, spread
 from fucina.splat.scenes.transforms import find_transforms, read_transforms
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Points",
     "Scene",
     "View",
+    "digest_views",
     "is_scene",
     "largest_sides",
     "load_scene",

@@ -1,5 +1,6 @@
 """Posed photographs, and what a reader of any layout hands over."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +40,13 @@ class View:
 def largest_sides(views: Sequence[View]) -> tuple[int, int]:
     """Return the width and the height of a canvas that holds any of the views."""
     return max(view.camera.width for view in views), max(view.camera.height for view in views)
+
+
+def digest_views(views: Sequence[View]) -> str:
+    """Of their names, sizes and places, so that moving a scene's folder does not change it."""
+    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
+    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
+    return hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
 
 
 def spread(views: Sequence[View], most: int) -> Sequence[View]:

@@ -4,14 +4,16 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fucina.device.selection import BACKENDS
-from fucina.errors import InputError
+from fucina.errors import FucinaError, InputError
 from fucina.evidence.variants import Choices, Edit, names_a_file
+from fucina.progress import silenced
 from fucina.splat.kernels.variants import stages
-from fucina.splat.scenes import require_resolution
+from fucina.splat.scenes import MAX_RESOLUTION, Scene, digest_views, load_scene, require_resolution
 from fucina.splat.training.recipe import FULL_RUN, Settings
 from fucina.storage import expanded
 
@@ -29,7 +31,7 @@ class Setup:
 
     steps: int = FULL_RUN
     max_splats: int | None = None
-    max_resolution: int | None = None
+    max_resolution: int = MAX_RESOLUTION
     exposure: bool = False
     antialias: bool = False
     kernels: tuple[str, ...] = ()
@@ -37,6 +39,8 @@ class Setup:
     edits: tuple[str, ...] = ()
     """The digests of the files among those."""
     background: str = "white"
+    scored_resolution: int = MAX_RESOLUTION
+    """The sweep's own limit, so that variants which train on smaller photographs compare."""
 
     @property
     def files(self) -> list[Path]:
@@ -55,6 +59,8 @@ class Run:
     source: str
     """The scene's absolute path."""
     setup: Setup
+    views: str | None
+    """The digest of the scene's views when the sweep began. None if they could not be read."""
 
     def __str__(self) -> str:
         return f"{self.scene}, {self.variant}, seed {self.seed}"
@@ -73,14 +79,35 @@ def plan_runs(
     """One seed of everything comes before the next, so a sweep that is cut short still compares."""
     if (count := len(scenes) * max(len(variants), 1) * seeds) > MAX_RUNS:
         raise InputError(f"That makes {count:,} runs, and a sweep may have {MAX_RUNS:,}.")
-    names = [",".join(part.strip() for part in text.split(",")) for text in variants or [DEFAULT]]
-    setups, sources = {name: _setup(name, base) for name in names}, _named(scenes)
+    base = replace(base, scored_resolution=base.max_resolution)
+    setups = {name: _setup(name, base) for name in map(_spelled_alike, variants or [DEFAULT])}
+    sources = _named(scenes)
+    views = {scene: _views_if_any(source, base) for scene, source in sources.items()}
     return [
-        Run(scene, variant, seed, source, setup)
+        Run(scene, variant, seed, source, setup, views[scene])
         for seed in range(seeds)
         for scene, source in sources.items()
         for variant, setup in setups.items()
     ]
+
+
+def scored_scene(source: str, setup: Setup) -> tuple[Scene, str]:
+    """Return a scene as it is scored, and a digest of the views that it trains and scores on."""
+    scene = load_scene(source, setup.scored_resolution, hold_out=True)
+    digests = "".join(digest_views(scene.views(split)) for split in ("train", "test"))
+    return scene, hashlib.sha256(digests.encode()).hexdigest()
+
+
+def _views_if_any(source: str, setup: Setup) -> str | None:
+    """Each run reports what is wrong with its scene, so nothing is said here."""
+    with silenced(), suppress(FucinaError, OSError, MemoryError):
+        return scored_scene(source, setup)[1]
+    return None
+
+
+def _spelled_alike(variant: str) -> str:
+    changes = (change.strip() for change in variant.split(","))
+    return ",".join(sorted(changes, key=lambda change: change.partition("=")[0]))
 
 
 def _named(scenes: Sequence[Path]) -> Mapping[str, str]:

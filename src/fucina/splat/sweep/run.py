@@ -30,7 +30,7 @@ def sweep(runs: Sequence[Run], place: Workplace, runner: Runner, resume: bool) -
         for run in runs:
             entries[run.place] = _carried_over(run, entries.get(run.place), place.folder)
         write_ledger(place.folder, entries.values())
-        if left := [run for run in runs if entries[run.place].score is None]:
+        if left := [entries[run.place].run for run in runs if entries[run.place].score is None]:
             try:
                 with closing(runner(left, place)) as ended:
                     for count, entry in enumerate(ended, len(runs) - len(left) + 1):
@@ -70,7 +70,12 @@ def _carried_over(run: Run, earlier: Entry | None, folder: Path) -> Entry:
                 f"In {folder}, the run {run} has {name} {before[name]}, not {value}. "
                 "Give the same, or another folder."
             )
-    return Entry(run, earlier.score)
+    if run.views not in (None, earlier.run.views):
+        raise InputError(
+            f"In {folder}, the run {run} began on other views than {run.source} has now. "
+            "Restore the scene, or give another folder."
+        )
+    return Entry(earlier.run, earlier.score)
 
 
 def _has_work(entry: Entry, folder: Path) -> bool:

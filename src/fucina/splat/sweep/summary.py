@@ -1,7 +1,7 @@
 """A sweep's table: means over seeds and over scenes, and their changes from an earlier sweep."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -62,16 +62,18 @@ def summarise(entries: Sequence[Entry], earlier: Sequence[Entry] = ()) -> list[R
 
 def differences(runs: Sequence[Run], earlier: Sequence[Entry]) -> list[str]:
     """Say where an earlier sweep was set up otherwise, which a comparison might hide."""
-    before = {entry.run.place: asdict(entry.run.setup) for entry in earlier if entry.score}
+    before = {entry.run.place: entry.run for entry in earlier if entry.score}
     if not (shared := [run for run in runs if run.place in before]):
         return ["has no score for any of these scenes, variants and seeds"]
-    found = (
-        f"has {name} {before[run.place][name]}, and this sweep {value}"
-        for run in shared
-        for name, value in asdict(run.setup).items()
-        if before[run.place][name] != value
-    )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(text for run in shared for text in _unlike(before[run.place], run)))
+
+
+def _unlike(old: Run, new: Run) -> Iterator[str]:
+    for name, value in asdict(new.setup).items():
+        if (other := getattr(old.setup, name)) != value:
+            yield f"has {name} {other}, and this sweep {value}"
+    if new.views not in (None, old.views):
+        yield f"has other views of {new.scene}"
 
 
 def _row(

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from fucina.device import open_device
 from fucina.errors import ConflictError, FucinaError, StorageError
-from fucina.progress import log
+from fucina.progress import log, silenced
 from fucina.splat.evaluation import evaluate
 from fucina.splat.formats import RESULT_NAME, load_for_scene
-from fucina.splat.scenes import load_scene
+from fucina.splat.kernels.variants import stages
 from fucina.splat.sweep.ledger import LEDGER_NAME, Entry, Score
-from fucina.splat.sweep.plan import Run
+from fucina.splat.sweep.plan import Run, scored_scene
 from fucina.splat.training.checkpoint import CHECKPOINT_NAME, load_checkpoint
 from fucina.splat.training.run import train
 from fucina.storage import locked
@@ -57,7 +57,10 @@ def _train_and_score(run: Run, folder: Path, place: Workplace) -> Score:
     setup = run.setup
     if setup.with_current_edits() != setup:  # Its score would be listed under the old digest.
         raise ConflictError("A kernel's file has changed since the sweep began.")
-    views = load_scene(run.source, setup.max_resolution, hold_out=True).views("test")
+    with silenced():  # `train` has the same to say.
+        scene, views = scored_scene(run.source, setup)
+    if views != run.views:
+        raise ConflictError("The scene's views have changed since the sweep began.")
     first_step, seconds = setup.steps, 0.0
     if not (folder / RESULT_NAME).exists():
         resume = (folder / CHECKPOINT_NAME).exists()
@@ -72,15 +75,21 @@ def _train_and_score(run: Run, folder: Path, place: Workplace) -> Score:
             hold_out=True,
             exposure=setup.exposure,
             antialias=setup.antialias,
-            variants=setup.kernels,
+            variants=(*_defaults(place), *setup.kernels),
             resume=resume,
             device=place.device,
             threads=place.threads,
         ).seconds
     splats = load_for_scene(folder / RESULT_NAME)
     with open_device(place.device, place.threads) as device:
-        scores = evaluate(device, splats, views, setup.background)
+        scores = evaluate(device, splats, scene.views("test"), setup.background)
         return Score(scores.psnr, scores.ssim, len(splats.means), seconds, first_step, device.name)
+
+
+def _defaults(place: Workplace) -> list[str]:
+    """These override what an audit has stored: a run is what its setup says, on any machine."""
+    with silenced(), open_device(place.device, place.threads) as device:
+        return [f"{stage.name}={stage.variants[0].name}" for stage in stages(device.backend)]
 
 
 @contextmanager

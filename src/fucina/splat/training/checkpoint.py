@@ -1,6 +1,5 @@
 """A run between two steps, as one `.npz` file."""
 
-import hashlib
 import json
 import zipfile
 import zlib
@@ -17,7 +16,7 @@ from fucina.errors import FormatError, InputError, StorageError, UnsupportedErro
 from fucina.splat.arguments import as_switch, as_whole
 from fucina.splat.kernels.layout import EXPOSURE
 from fucina.splat.photos.capture import LEAST_PHOTOS, MOST_FRAMES
-from fucina.splat.scenes import MAX_RESOLUTION, Scene, require_resolution
+from fucina.splat.scenes import MAX_RESOLUTION, Scene, digest_views, require_resolution
 from fucina.splat.training.model import ROWS, Tables
 from fucina.splat.training.recipe import Recipe, Settings
 from fucina.splat.training.trainer import Snapshot
@@ -100,14 +99,8 @@ def _snapshot(header: dict[str, Any], arrays: Mapping[str, Array]) -> Snapshot:
 
 
 def require_views(path: Path, source: Source, scene: Scene) -> Source:
-    """Refuse a scene that is not the checkpoint's, and return the source with the scene's digest.
-
-    Moving a scene to another folder does not change that.
-    """
-    views = scene.views("train")
-    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
-    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
-    digest = hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
+    """Refuse a scene that is not the checkpoint's, and return the source with its digest."""
+    digest = digest_views(scene.views("train"))
     if source.views not in (None, digest):
         raise InputError(f"{path} is of a run on other views than those of {scene.path}.")
     return replace(source, views=digest)
