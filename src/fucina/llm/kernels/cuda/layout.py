@@ -17,7 +17,7 @@ from functools import cache
 
 import numpy as np
 
-from fucina.device.buffer import Array, ceil_div, round_up
+from fucina.device.buffer import Array, ceil_div
 from fucina.device.kernel import Constant
 from fucina.llm.formats import Format
 from fucina.llm.kernels.blocks import (
@@ -74,10 +74,15 @@ def _as_codes(levels: Iterable[int]) -> str:
 
 
 def packed_bytes(weight_format: Format, rows: int, columns: int) -> int:
-    row_bytes = weight_format.row_bytes(round_up(columns, GROUP))
-    # Six-bit factors become bytes.
-    factors = {"Q3_K": 16, "Q4_K": 16, "Q5_K": 16, "IQ4_XS": 8}.get(weight_format.name, 0)
-    return round_up(rows, TILE_ROWS) * (row_bytes + factors // 4 * columns // 256)
+    blocks = ceil_div(columns, max(weight_format.block_size, GROUP))
+    return ceil_div(rows, TILE_ROWS) * blocks * _narrowest_tile_bytes(weight_format)
+
+
+@cache
+def _narrowest_tile_bytes(weight_format: Format) -> int:
+    """It may be more than in the file, since six-bit factors become bytes."""
+    row_bytes = weight_format.row_bytes(max(weight_format.block_size, GROUP))
+    return pack(weight_format, np.zeros((TILE_ROWS, row_bytes), np.uint8)).nbytes
 
 
 def pack(weight_format: Format, blocks: Array) -> Array:
