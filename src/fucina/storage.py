@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -43,15 +43,27 @@ def data_dir(name: str) -> Path:
     return platformdirs.user_data_path("fucina", appauthor=False) / name
 
 
+def make_private(folder: Path) -> None:
+    """Create a folder that other users of the machine cannot read."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Could not make {folder}: {error.strerror}.") from error
+
+
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other threads and processes that lock `path` out of a short block."""
-    from filelock import FileLock
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Keep other threads and processes that lock `path` out of a block."""
+    from filelock import FileLock, Timeout
 
     lock = FileLock(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            on_wait()
+            lock.acquire()
     except OSError as error:
         raise StorageError(f"Could not lock {path}: {error.strerror or error}.") from error
     try:

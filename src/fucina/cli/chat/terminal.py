@@ -14,9 +14,8 @@ from rich.console import Console
 from fucina.cli.chat.markdown import MarkdownView
 from fucina.cli.output import print_piece, printable
 from fucina.errors import FucinaError
-from fucina.llm.runtime.sessions.files import make_private
 from fucina.llm.text.channels import Event, Text
-from fucina.storage import data_dir
+from fucina.storage import data_dir, make_private
 
 Show = Callable[[Sequence[Event]], None]
 

@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fucina.errors import FormatError, InputError, StorageError, UnsupportedError
@@ -15,7 +16,7 @@ from fucina.llm.sources import Folder, Gguf, HubId, Source, SourceName, fetch_gg
 from fucina.llm.sources.source import SMALL_FILES
 from fucina.llm.sources.version import FORMAT_VERSION, require_known_version
 from fucina.progress import log
-from fucina.storage import cache_dir
+from fucina.storage import cache_dir, locked
 from fucina.version import VERSION
 
 DAMAGE = (FormatError, UnsupportedError)
@@ -72,24 +73,13 @@ def cached_artifacts(location: HubId | Folder) -> list[Path]:
 @contextmanager
 def _turn(path: Path) -> Iterator[None]:
     """A second process waits for the first one's artifact, and so never replaces it in use."""
-    from filelock import FileLock, Timeout
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path)
+    waiting = partial(log.info, "Waiting for another process that is compiling this model.")
+    with ExitStack() as held:
         try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            log.info("Waiting for another process that is compiling this model.")
-            lock.acquire()
-    except OSError as error:
-        raise StorageError(
-            f"Could not write to {path.parent}: {error.strerror}. FUCINA_HOME moves the caches."
-        ) from error
-    try:
+            held.enter_context(locked(path, waiting))
+        except StorageError as error:
+            raise StorageError(f"{error} FUCINA_HOME moves the caches.") from error
         yield
-    finally:
-        lock.release()
 
 
 def _checked(file: GgufFile, quant: str | None = None) -> GgufFile:

@@ -110,10 +110,10 @@ class Sampler:
     ahead of time, or made again, and two numbers are all the state that a session stores.
     """
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int], position: int = 0) -> None:
+    def __init__(self, sampling: Sampling, prompt: Iterable[int]) -> None:
         self._sampling = sampling
         self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) & _WORD
-        self.position = position
+        self.position = 0
         """How many tokens have been accepted under this seed."""
         self._key = _scramble(self.seed)
         self._counts: dict[int, int] = {}  # How often each token has been generated.

@@ -40,7 +40,7 @@ EMIT_CHUNK = 256
 """Splats whose pairs one task or block counts and lists."""
 _DIGITS = 1 << SHAPES["cuda"].digit_bits
 BACKWARD_RUN = 16
-"""Splats whose sums a warp finishes together. On an H100, 8 takes a quarter longer."""
+"""Splats whose sums a warp finishes together."""
 
 # The source of each kernel, and the threads of a block on a GPU.
 _SOURCES = {

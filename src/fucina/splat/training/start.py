@@ -18,6 +18,7 @@ _SAMPLED_VIEWS = 48
 _SAMPLED_SIDE = 200
 _CANDIDATES_PER_SPLAT = 10
 _CELLS_A_SIDE = 1024
+_NEIGHBOURS = 12  # On each side, in Morton order.
 
 
 def initial_splats(
@@ -143,10 +144,10 @@ def _within_silhouettes(
     return central
 
 
-def _spacing(positions: Array, window: int = 12) -> Array:
+def _spacing(positions: Array) -> Array:
     """Estimate the distance to each point's three nearest, from its neighbours in Morton order."""
-    distances = np.full((2 * window, len(positions)), np.inf, np.float32)
-    for shift in range(1, window + 1):
+    distances = np.full((2 * _NEIGHBOURS, len(positions)), np.inf, np.float32)
+    for shift in range(1, _NEIGHBOURS + 1):
         gaps = np.linalg.norm(positions[shift:] - positions[:-shift], axis=1)
         distances[2 * shift - 2, shift:] = distances[2 * shift - 1, :-shift] = gaps
     nearest: Array = np.partition(distances, 2, axis=0)[:3].mean(axis=0)

@@ -42,11 +42,8 @@ class Snapshot:
     """An `EXPOSURE` for each view, once a run that fits them has begun."""
 
     @classmethod
-    def at_start(
-        cls, views: Sequence[View], points: Points, settings: Settings, recipe: Recipe | None = None
-    ) -> "Snapshot":
-        recipe = recipe or Recipe()
-        cameras = [view.camera for view in views]
+    def at_start(cls, views: Sequence[View], points: Points, settings: Settings) -> "Snapshot":
+        recipe, cameras = Recipe(), [view.camera for view in views]
         warn_of_awkward_units(cameras)
         splats = initial_splats(views, points, settings, recipe)
         return cls(settings, recipe, scene_size(splats.means, cameras), 0, Tables.untrained(splats))

@@ -26,7 +26,7 @@ from fucina.errors import (
 )
 from fucina.llm.runtime.sessions.conversation import Conversation
 from fucina.sizes import format_bytes
-from fucina.storage import atomic_write, cache_dir, data_dir, locked
+from fucina.storage import atomic_write, cache_dir, data_dir, locked, make_private
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 2**20
@@ -152,14 +152,6 @@ def remove_session(name: str) -> bool:
     except OSError as error:
         raise StorageError(f"Could not delete {error.filename}: {error.strerror}.") from error
     return True
-
-
-def make_private(folder: Path) -> None:
-    """Create a folder that other users of the machine cannot read."""
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"Could not make {folder}: {error.strerror}.") from error
 
 
 @contextmanager

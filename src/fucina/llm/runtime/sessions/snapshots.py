@@ -16,8 +16,8 @@ from fucina.device.buffer import ceil_div
 from fucina.llm.kernels.operations import PAGE
 from fucina.llm.runtime.runtime import Loaded, Runtime
 from fucina.llm.runtime.scheduling.prefixes import common_length
-from fucina.llm.runtime.sessions.files import MAX_FILE_BYTES, make_private
-from fucina.storage import atomic_write
+from fucina.llm.runtime.sessions.files import MAX_FILE_BYTES
+from fucina.storage import atomic_write, make_private
 
 FORMAT_VERSION = 1
 

@@ -15,7 +15,6 @@ from ray import serve
 from fucina.cluster.shares import Node, Share, divide
 from fucina.cluster.workers import require_alike, warn_if_taken, worker_options
 from fucina.errors import CapacityError, FucinaError
-from fucina.llm.runtime.sessions.files import make_private
 from fucina.llm.server.app import BaseServer
 from fucina.llm.server.guards import Access
 from fucina.llm.server.plan import Plan
@@ -24,7 +23,7 @@ from fucina.llm.server.replicas.link import Address
 from fucina.llm.server.replicas.replica import Orders, Replica
 from fucina.progress import log
 from fucina.sizes import format_bytes
-from fucina.storage import data_dir, workshop
+from fucina.storage import data_dir, make_private, workshop
 
 _CHECK_SECONDS = 2
 _STARTS = 3
