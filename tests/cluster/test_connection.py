@@ -75,6 +75,17 @@ def test_a_start_that_is_stopped_leaves_no_process(model):
 
 @pytest.mark.slow
 @isolated
+def test_sigterm_before_it_serves_is_a_quiet_stop(model):
+    words = [sys.executable, "-m", "fucina", "serve", model, "--replicas", "1"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as serve:
+        assert any(line.startswith("Replicas: 1") for line in serve.stderr)
+        serve.terminate()
+        assert "SIGTERM received" not in serve.stderr.read()
+    assert serve.returncode == 130
+
+
+@pytest.mark.slow
+@isolated
 def test_a_node_that_lacks_a_folder_an_input_or_the_release_is_named(model, tmp_path, monkeypatch):
     hidden = own_home(monkeypatch, tmp_path / "hidden")
     (scene := hidden / "scene").mkdir()

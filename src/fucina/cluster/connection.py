@@ -18,6 +18,7 @@ from fucina.cluster.shares import Node
 from fucina.device.host import usable_cores
 from fucina.errors import FucinaError, InputError
 from fucina.extras import needing
+from fucina.signals import handling, interrupt_deferred
 
 LOCAL = "local"
 """The address that starts a Ray here."""
@@ -48,18 +49,20 @@ def connected(address: str, least_cpus: int = 1) -> Iterator[list[Node]]:
     else:
         for name, value in _FOR_JOINING.items():
             os.environ.setdefault(name, value)
-    with needing("ray", "Running on Ray"):
+    with interrupt_deferred(), needing("ray", "Running on Ray"):  # Its import can swallow one.
         import ray
-    on_sigterm = signal.getsignal(signal.SIGTERM)
+    handler = signal.getsignal(signal.SIGTERM)
+    on_sigterm = handler if callable(handler) else signal.default_int_handler
     with ExitStack() as stack:
+        stack.enter_context(handling([signal.SIGTERM], on_sigterm))
         stack.enter_context(_leaving_no_process())
         stack.callback(ray.shutdown)
         if address == LOCAL:
             _start(max(usable_cores(), least_cpus))
         else:
             _join(address)
-        if callable(on_sigterm):  # Ray has put in its own, which would let nothing finish.
-            signal.signal(signal.SIGTERM, on_sigterm)
+        # Ray has put in its own, which would let nothing finish and print a crash report.
+        stack.enter_context(handling([signal.SIGTERM], on_sigterm))
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings among results.
         yield [_node(entry, address == LOCAL) for entry in ray.nodes() if entry["Alive"]]
 
