@@ -10,11 +10,14 @@ import struct
 from pathlib import Path
 
 import gguf
+import numpy as np
 
 import fucina
 from fucina.evidence import stored
 from fucina.llm.artifact import verify_artifact
+from fucina.splat.camera import Camera
 from fucina.splat.kernels.variants import stages
+from fucina.splat.scenes import View, digest_views
 from fucina.splat.sweep.ledger import ledger_fields, read_ledger
 from tests.llm.checkpoints import tiny_checkpoint
 
@@ -65,6 +68,12 @@ def test_a_sweep_of_version_1_opens_whole(tmp_path):
     entries = read_ledger(tmp_path)
     assert json.loads(json.dumps(ledger_fields(entries))) == json.loads(SWEEP)
     assert entries[0].run.place == Path("lego/antialias/seed-1")
+
+
+def test_views_keep_the_digest_that_checkpoints_and_sweeps_know_them_by():
+    view = View(Path("anywhere/a.png"), Camera(np.eye(4), 50.00004, 60, 32, 24, 64, 48))
+    numbers = struct.pack("<20d", *np.eye(4).flat, 50, 60, 32, 24)
+    assert digest_views([view]) == digest(b"[('a.png', 64, 48)]" + numbers)
 
 
 def test_an_audits_choices_of_version_1_still_count(cpu, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Variants, the ledger and the table's arithmetic. Nothing is trained."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -95,6 +96,14 @@ def test_a_scene_whose_views_have_changed_is_neither_resumed_nor_quietly_compare
     (run,) = runs_of([scene])
     earlier = sweep([run], place, lambda *_: (scored(run, 20) for _ in "a"), resume=False)
     assert differences(runs_of([shutil.copytree(scene, tmp_path / "moved" / "a")]), earlier) == []
+
+    poses = json.loads((scene / "transforms_train.json").read_text())
+    wider, turned = poses | {"camera_angle_x": 1.2}, copy.deepcopy(poses)
+    for row in turned["frames"][0]["transform_matrix"][:3]:
+        row[1:3] = -row[1], -row[2]
+    for changed in (wider, turned, poses):
+        (scene / "transforms_train.json").write_text(json.dumps(changed))
+        assert (runs_of([scene])[0].views == run.views) == (changed is poses)
 
     (scene / "transforms_test.json").unlink()
     with pytest.raises(InputError, match="began on other views"):

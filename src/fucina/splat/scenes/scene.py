@@ -43,10 +43,12 @@ def largest_sides(views: Sequence[View]) -> tuple[int, int]:
 
 
 def digest_views(views: Sequence[View]) -> str:
-    """Of their names, sizes and places, so that moving a scene's folder does not change it."""
-    photographs = [(view.path.name, view.camera.width, view.camera.height) for view in views]
-    eyes = np.round([view.camera.eye for view in views], 4) + 0.0  # Adding zero turns -0 into 0.
-    return hashlib.sha256(ascii(photographs).encode() + eyes.tobytes()).hexdigest()
+    """Of their names and cameras, so that moving a scene's folder does not change it."""
+    names = [(view.path.name, view.camera.width, view.camera.height) for view in views]
+    cameras = (view.camera for view in views)
+    numbers = [(*c.world_to_camera.flat, c.fx, c.fy, c.cx, c.cy) for c in cameras]
+    rounded = np.round(numbers, 4) + 0.0  # Adding zero turns -0 into 0.
+    return hashlib.sha256(ascii(names).encode() + rounded.tobytes()).hexdigest()
 
 
 def spread(views: Sequence[View], most: int) -> Sequence[View]:
