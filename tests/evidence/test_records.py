@@ -119,7 +119,7 @@ def test_committed_records_come_from_a_clean_commit_and_name_no_path():
         assert not re.search(r'[" ]/\w+/', path.read_text()), path
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "webgpu"])
 @pytest.mark.parametrize("job", qualification.JOBS)
 def test_committed_records_check_and_time_both_jobs(backend, job):
     records = map(read_record, (ROOT / "records").glob("*.json"))
