@@ -39,6 +39,12 @@ def test_steps_within_a_pause_go_together_and_a_start_or_an_end_does_not_wait(ur
     assert rounds([[A], [A, B], [B], [urgent]], 10 * PATIENCE, 2) == [[A], [A, B, urgent]]
 
 
+def test_a_round_of_several_replies_holds_back_the_next(monkeypatch):
+    monkeypatch.setattr("fucina.llm.server.courier._SECONDS_PER_SEND", 10 * PATIENCE)
+    end = Reply(9, done=True)
+    assert rounds([[A], [A, B], [B], [end]], 0, 3) == [[A], [A, B], [B, end]]
+
+
 def test_what_is_held_goes_out_though_no_step_follows():
     assert rounds([[A], [B]], 0.05, 2) == [[A], [B]]
 

@@ -9,10 +9,12 @@ from fucina.llm.runtime.generation import Reply
 
 CPU_PAUSE_SECONDS = 0.025
 """A round of sends takes a core from a model on the CPU, whose other threads then wait for it."""
+_SECONDS_PER_SEND = 0.0003
+"""Sends hold Python's lock, which the model's thread needs to keep a GPU fed. This spaces them."""
 
 
 class Courier:
-    """It calls `deliver` on the loop, at most once a `pause`, but at once for a start or an end."""
+    """It calls `deliver` on the loop, a `pause` or more apart, but at once for a start or end."""
 
     def __init__(
         self,
@@ -35,8 +37,9 @@ class Courier:
             self._next_round.cancel()
         self._next_round = None  # First, so that whatever this round misses asks for another.
         changed = dict.fromkeys(self._changed.popleft() for _ in range(len(self._changed)))
-        if changed and self._pause:
-            self._next_round = self._loop.call_later(self._pause, self._round)
+        pause = max(self._pause, (len(changed) - 1) * _SECONDS_PER_SEND)
+        if changed and pause:
+            self._next_round = self._loop.call_later(pause, self._round)
         self._deliver(list(changed))
 
 
