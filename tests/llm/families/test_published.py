@@ -21,7 +21,8 @@ from fucina.llm.runtime.memory import Limits, plan_memory
 from fucina.llm.runtime.placement import Placement
 from tests.llm.checkpoints import VOCABULARY, reference_logits, save_random
 from tests.llm.families.published import FAR, NEAR, PUBLISHED, RECURRENT
-from tests.llm.measures import chunked_logits, log_probabilities
+from tests.llm.families.untied import untied_text
+from tests.llm.measures import chunked_logits, log_probabilities, mean_kl
 
 # Keys and values for each position, and recurrent state for each sequence, in elements.
 KEPT = {
@@ -107,20 +108,20 @@ def test_full_width_layers_agree_with_transformers(request, tmp_path, backend, n
     config = PUBLISHED[name] | CUT[name] | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
     model = save_random(model_of(config), tmp_path, stored=torch.float16)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    text = np.random.default_rng(0).integers(0, VOCABULARY, 200).tolist()
-    expected = log_probabilities(reference_logits(model, text))
-    assert 1 < expected.std() < 3
+    routed = any("expert" in key and value for key, value in config.items() if "num" in key)
 
-    def run(quant):
+    def both(quant, text):
         artifact = read_gguf(fucina.compile(tmp_path, tmp_path / "model.gguf", quant))
         engine = start_engine(artifact, device, Limits(512, quant))
-        return log_probabilities(chunked_logits(engine, text, [64, 64, 1, 1, 2, 60, 7, 1]))
+        actual = chunked_logits(engine, text, [64, 64, 1, 1, 2, 60, 7, 1])
+        return reference_logits(model, text), actual
 
-    # Near-tied routes flip: rarely in float32, and with random routers often in float16.
-    routed = any("expert" in key and value for key, value in config.items() if "num" in key)
-    errors = np.abs(run("F32") - expected).max(axis=1)
-    divergences = (np.exp(expected) * (expected - run("F16"))).sum(axis=1)
-    typical = np.median(divergences) if routed else divergences.mean()
-    print(f"{name}: largest error at F32 {errors.max():.1e}, KL at F16 {typical:.1e}")
-    assert (~(errors < 2e-3)).mean() <= (0.01 if routed else 0)
-    assert typical < 1e-3
+    rng = np.random.default_rng(0)
+    text = rng.integers(0, VOCABULARY, 200).tolist()
+    expected, actual = map(log_probabilities, both("F32", text))
+    assert 1 < expected.std() < 3
+    errors = np.abs(actual - expected).max(axis=1)
+    divergence = mean_kl(*both("F16", untied_text(model, 200, rng) if routed else text))
+    print(f"{name}: largest error at F32 {errors.max():.1e}, mean KL at F16 {divergence:.1e}")
+    assert (~(errors < 2e-3)).mean() <= (0.01 if routed else 0)  # Near-tied routes may flip.
+    assert divergence < 1e-3
