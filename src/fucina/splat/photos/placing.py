@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pycolmap
-from numpy.typing import NDArray
 
-from fucina.device.buffer import ceil_div
+from fucina.device.buffer import Array, ceil_div
 from fucina.progress import log, progress
 from fucina.splat.photos.capture import LEAST_PHOTOS
 
@@ -41,9 +40,9 @@ class _Placement:
         difference = np.abs(self._distances(compared) - other._distances(compared))
         return bool(difference.mean() < _AGREEMENT)
 
-    def _distances(self, images: list[int]) -> NDArray[np.float64]:
+    def _distances(self, images: list[int]) -> Array:
         eyes = np.array([self.model.image(image).projection_center() for image in images])
-        distances: NDArray[np.float64] = np.linalg.norm(eyes[:, None] - eyes, axis=2)
+        distances: Array = np.linalg.norm(eyes[:, None] - eyes, axis=2)
         return distances / (distances.mean() or 1)
 
 

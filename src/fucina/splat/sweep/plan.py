@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from fucina.device.selection import BACKENDS
@@ -47,6 +47,11 @@ class Setup:
         """The user's own sources among the kernels."""
         return [Path(flag.partition("=")[2]) for flag in self.kernels if names_a_file(flag)]
 
+    def changes_from(self, earlier: "Setup") -> list[tuple[str, object, object]]:
+        """Return each field that differs, with its earlier value and its own."""
+        old = asdict(earlier)
+        return [(name, old[name], new) for name, new in asdict(self).items() if new != old[name]]
+
     def with_current_edits(self) -> "Setup":
         return replace(self, edits=tuple(str(Edit.read(path)) for path in self.files))
 
@@ -71,6 +76,10 @@ class Run:
         digest = hashlib.sha256(os.fsencode(self.variant)).hexdigest()[:12]
         variant = self.variant if _PLAIN_NAME.fullmatch(self.variant) else f"variant-{digest}"
         return Path(self.scene, variant, f"seed-{self.seed}")
+
+    def has_other_views_than(self, earlier: "Run") -> bool:
+        """A scene that can no longer be read is taken to be as it was."""
+        return self.views not in (None, earlier.views)
 
 
 def plan_runs(

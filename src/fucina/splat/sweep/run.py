@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -63,14 +62,16 @@ def _carried_over(run: Run, earlier: Entry | None, folder: Path) -> Entry:
             f"{folder / run.place} holds a run that {LEDGER_NAME} does not list, so its settings "
             "are not known. Move it away, or give another folder."
         )
-    before, now = ({"scene": r.source, **asdict(r.setup)} for r in (earlier.run, run))
-    for name, value in now.items():
-        if before[name] != value:
-            raise InputError(
-                f"In {folder}, the run {run} has {name} {before[name]}, not {value}. "
-                "Give the same, or another folder."
-            )
-    if run.views not in (None, earlier.run.views):
+    changes = run.setup.changes_from(earlier.run.setup)
+    if run.source != earlier.run.source:
+        changes.insert(0, ("scene", earlier.run.source, run.source))
+    if changes:
+        name, before, now = changes[0]
+        raise InputError(
+            f"In {folder}, the run {run} has {name} {before}, not {now}. "
+            "Give the same, or another folder."
+        )
+    if run.has_other_views_than(earlier.run):
         raise InputError(
             f"In {folder}, the run {run} began on other views than {run.source} has now. "
             "Restore the scene, or give another folder."

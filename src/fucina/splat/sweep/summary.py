@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -69,10 +69,9 @@ def differences(runs: Sequence[Run], earlier: Sequence[Entry]) -> list[str]:
 
 
 def _unlike(old: Run, new: Run) -> Iterator[str]:
-    for name, value in asdict(new.setup).items():
-        if (other := getattr(old.setup, name)) != value:
-            yield f"has {name} {other}, and this sweep {value}"
-    if new.views not in (None, old.views):
+    for name, before, now in new.setup.changes_from(old.setup):
+        yield f"has {name} {before}, and this sweep {now}"
+    if new.has_other_views_than(old):
         yield f"has other views of {new.scene}"
 
 
