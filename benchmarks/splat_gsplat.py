@@ -2,12 +2,13 @@
 
     python benchmarks/splat_gsplat.py SCENE --splats out/splats.ply
 
-It trains on white from the scene's points, or from 100,000 random ones, with the rates of its own
-example trainer, fused Adam and a compiled loss. Its splats are scored by the code that scores ours.
+It trains on white from the scene's points, or from 100,000 random grey ones, with the rates of its
+own example trainer, fused Adam and a compiled loss. Its splats are scored by the code that scores
+ours, which gives the PSNR of its own renders to within 0.01 dB.
 gsplat 1.5.3 never resets opacities, since its condition for that is always false; it runs as it is.
 
 On an H100, gsplat's first use builds its extension for two minutes, and a build that is cut off
-starts again. Training takes five more. Each figure is printed as soon as it is known.
+starts again. Training takes three more. Each figure is printed as soon as it is known.
 """
 
 import argparse
@@ -118,8 +119,9 @@ def loss_of(image, target, across, down):
 def initial_parameters(points, radius):
     means, colours = tensor(points.positions), tensor(points.colours)
     if not len(means):
-        means = radius / 3 * (2 * torch.rand(100_000, 3, device=GPU) - 1)
-        colours = torch.rand_like(means)
+        # A wider cube of random colours leaves splats before the cameras, and costs Lego 5 dB.
+        means = radius / 4 * (2 * torch.rand(100_000, 3, device=GPU) - 1)
+        colours = torch.full_like(means, 0.5)
     nearest = [
         torch.cdist(part, means).topk(4, largest=False)[0][:, 1:] for part in means.split(2000)
     ]
