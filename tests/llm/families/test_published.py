@@ -124,4 +124,4 @@ def test_full_width_layers_agree_with_transformers(request, tmp_path, backend, n
     divergence = mean_kl(*both("F16", untied_text(model, 200, rng) if routed else text))
     print(f"{name}: largest error at F32 {errors.max():.1e}, mean KL at F16 {divergence:.1e}")
     assert (~(errors < 2e-3)).mean() <= (0.01 if routed else 0)  # Near-tied routes may flip.
-    assert divergence < 1e-3
+    assert divergence < 1e-4  # One wrong expert in the steps of one token gives 2e-4 or more.

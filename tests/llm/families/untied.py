@@ -2,7 +2,7 @@
 
 Rounding to halves moves a router's logits by up to 0.4% of their deviation. Where two experts are
 nearer than that, either is right, and with random weights the other one changes all that follows:
-transformers, so rounded, differs from itself by a mean KL of up to 1e-2.
+in the worst of twelve such roundings, transformers' gpt-oss has a mean KL of 1e-2 from itself.
 """
 
 import copy
