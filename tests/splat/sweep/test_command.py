@@ -23,6 +23,7 @@ from fucina.splat.training.checkpoint import load_checkpoint
 from tests.cluster.rig import isolated, raylet_of, two_nodes
 
 PATIENCE = 300  # seconds
+STEPS = 6000  # A fast core takes 1,000 in 0.2 s, and would be done before it is stopped.
 
 
 def start(*arguments, output):
@@ -70,9 +71,9 @@ def stop_at_a_checkpoint(process, folders, unheeded=()):
 
 
 def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene, tmp_path):
-    output, steps = tmp_path / "sweep", 1000
+    output = tmp_path / "sweep"
     folder = output / small_scene.name / "max-splats=400" / "seed-0"
-    words = (small_scene, "--steps", steps, "--variant", "max-splats=400")
+    words = (small_scene, "--steps", STEPS, "--variant", "max-splats=400")
     process = start(*words, output=output)
     (step,) = stop_at_a_checkpoint(process, [folder], unheeded=(signal.SIGINT, signal.SIGTERM))
 
@@ -85,7 +86,7 @@ def test_a_sweep_outlasts_a_stop_a_killed_worker_and_a_failed_scene(small_scene,
     failed, resumed = json.loads(report)["runs"]
     assert "There is no scene" in failed["error"]
     assert resumed["score"]["first_step"] == step
-    unbroken = train(small_scene, tmp_path, steps=steps, max_splats=400, device="cpu", threads=1)
+    unbroken = train(small_scene, tmp_path, steps=STEPS, max_splats=400, device="cpu", threads=1)
     assert (folder / "splats.ply").read_bytes() == unbroken.path.read_bytes()
 
     process = start(*words, "--resume", "--against", output, output=output)
@@ -124,11 +125,11 @@ def test_a_missing_device_is_one_error_before_any_run(small_scene, tmp_path):
 def test_on_two_nodes_a_killed_workers_scene_goes_on_from_its_checkpoint(
     small_scene, tmp_path, monkeypatch
 ):
-    output, steps = tmp_path / "sweep", 6000
+    output = tmp_path / "sweep"
     folders = [output / small_scene.name / "default" / f"seed-{seed}" for seed in (0, 1)]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # As a shell starts a background job.
     with two_nodes(monkeypatch) as cluster:
-        words = (small_scene, "--steps", steps, "--max-splats", 400, "--seeds", 2)
+        words = (small_scene, "--steps", STEPS, "--max-splats", 400, "--seeds", 2)
         words += ("--ray", cluster.address)
         saved = stop_at_a_checkpoint(start(*words, output=output), folders)
 
@@ -142,5 +143,5 @@ def test_on_two_nodes_a_killed_workers_scene_goes_on_from_its_checkpoint(
     assert "2 of 4 runs failed" in notices.splitlines()[-1]
     scores = [run["score"] for run in json.loads(report)["runs"] if run["score"]]
     assert [score["first_step"] for score in scores] == saved
-    unbroken = train(small_scene, tmp_path, steps=steps, max_splats=400, device="cpu", threads=1)
+    unbroken = train(small_scene, tmp_path, steps=STEPS, max_splats=400, device="cpu", threads=1)
     assert (folders[0] / "splats.ply").read_bytes() == unbroken.path.read_bytes()
