@@ -19,9 +19,6 @@ from fucina.errors import FucinaError
 from fucina.progress import log
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from fucina.splat.sweep.plan import Run
     from fucina.splat.sweep.summary import Row
 
 _HEADINGS = ("Scene", "Variant", "Runs", "PSNR", "SSIM", "Splats", "Seconds")
@@ -87,18 +84,15 @@ def sweep_command(
     base = Setup(steps, max_splats, require_resolution(max_resolution), background=background)
     runs = plan_runs(scenes, variants or (), seeds, base)
     earlier = [] if against is None else read_ledger(against)
-    warned: set[str] = set()
-
-    def warn_of_differences(compared: "Sequence[Run]") -> None:
-        for difference in differences(compared, earlier) if against is not None else ():
-            if difference not in warned:
-                log.warning("%s %s.", against, difference)
-                warned.add(difference)
-
-    warn_of_differences(runs)
+    known = [] if against is None else differences(runs, earlier)
+    for difference in known:
+        log.warning("%s %s.", against, difference)
     runner = in_turn if ray is None else partial(on_ray, ray)
     entries = sweep(runs, Workplace(output.absolute(), device, threads), runner, resume)
-    warn_of_differences([entry.run for entry in entries])  # These know a scene that has gone.
+    if against is not None:  # The entries know the views of a scene that has gone.
+        for difference in differences([entry.run for entry in entries], earlier):
+            if difference not in known:
+                log.warning("%s %s.", against, difference)
     rows = summarise(entries, earlier)
     if as_json:
         print_json(ledger_fields(entries) | {"table": list(map(asdict, rows))})

@@ -1,11 +1,9 @@
 """A whole sweep: what is left to do in its folder, and the record of each run as it ends."""
 
 import signal
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from fucina.errors import ConflictError, InputError
 from fucina.progress import log
@@ -16,6 +14,7 @@ from fucina.splat.sweep.plan import Run
 from fucina.splat.sweep.work import LOCK_NAME, Workplace
 from fucina.splat.training.checkpoint import CHECKPOINT_NAME
 from fucina.splat.training.results import require_writable
+from fucina.storage import locked
 
 Runner = Callable[[Sequence[Run], Workplace], Generator[Entry, None, None]]
 """Yields each run as it ends. Closing it stops the rest, at a checkpoint."""
@@ -91,11 +90,8 @@ def _announce(entry: Entry, count: str) -> None:
         log.warning("%s: %s failed. %s", count, entry.run, entry.error)
 
 
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    try:
-        held = FileLock(folder / LOCK_NAME).acquire(blocking=False)
-    except Timeout:
+def _alone_in(folder: Path) -> AbstractContextManager[None]:
+    def refuse() -> None:
         raise ConflictError(f"Another sweep is running in {folder}.") from None
-    with held:
-        yield
+
+    return locked(folder / LOCK_NAME, on_wait=refuse)
